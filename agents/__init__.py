@@ -1,0 +1,1 @@
+"""The Faust app: wiring only."""

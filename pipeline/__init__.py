@@ -1,0 +1,1 @@
+"""All of brew-cdc's logic, in sub-packages by stage."""

@@ -1,0 +1,41 @@
+"""The `brew-cdc` command: gathers the verbs, and turns errors into one message and an exit code."""
+
+import importlib
+import pkgutil
+import sys
+
+import click
+
+from pipeline import commands
+from pipeline.errors import Problem, without_message
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="brew-cdc")
+def cli() -> None:
+    """Keep ClickHouse equal to a Postgres database, minus the personal data.
+
+    \b
+    Examples:
+      brew-cdc demo       see it work, on embedded servers
+      brew-cdc init       draft a config from your database
+      brew-cdc check      test the config against the servers
+      brew-cdc run        start the worker
+      brew-cdc status     is the copy fresh?
+
+    Exit codes: 0 done, 1 a check found a difference, 2 bad usage or config, 3 halted until a person acts.
+    """
+
+
+def main() -> None:
+    for module in pkgutil.iter_modules(commands.__path__):
+        if module.name not in ("main", "options"):
+            cli.add_command(importlib.import_module(f"{commands.__name__}.{module.name}").command)
+    try:
+        cli(prog_name="brew-cdc")
+    except Problem as problem:
+        click.echo(f"brew-cdc: {problem}", err=True)
+        sys.exit(problem.exit_code)
+    except Exception as error:
+        click.echo(f"brew-cdc: internal error: {without_message(error)}. Please report it.", err=True)
+        sys.exit(3)
