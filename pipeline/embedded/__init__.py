@@ -1,0 +1,1 @@
+"""Servers that need nothing but pip, for the demo and the tests."""
