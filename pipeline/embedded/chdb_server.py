@@ -6,6 +6,7 @@ and shuts the engine down, after which parts of it (Kafka tables, for one) refus
 
 import importlib.machinery
 import importlib.util
+import sys
 
 # The engine listens for as long as a query runs, so the second one never ends.
 _SERVE = (
@@ -22,7 +23,8 @@ def serve() -> None:
     engine = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(engine)
     # The format becomes the server's default, and clients' handshakes expect this one.
-    engine.query(_SERVE, "TabSeparated", path="data")
+    ending = engine.query(_SERVE, "TabSeparated", path="data")
+    sys.exit(ending.error_message())
 
 
 if __name__ == "__main__":

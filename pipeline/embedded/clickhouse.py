@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from pipeline.embedded.processes import Child, free_port
 from pipeline.errors import BadUsage, Unavailable
 
 _START_SECONDS = 90
+_STACK_FRAME = re.compile(r"\d+\. ")
 
 _SERVER = """<clickhouse>
   <listen_host>127.0.0.1</listen_host>
@@ -138,5 +140,6 @@ class EmbeddedClickHouse:
                     time.sleep(0.05)
                 else:
                     return
-        last_lines = "\n".join(self.log.read_text(errors="replace").splitlines()[-10:])
+        lines = self.log.read_text(errors="replace").splitlines()
+        last_lines = "\n".join([line for line in lines if line and not _STACK_FRAME.match(line)][-10:])
         raise Unavailable(f"The embedded ClickHouse server did not start. Its log ends:\n{last_lines}")

@@ -47,7 +47,7 @@ def expected(name):
 
 
 def registered(name):
-    """{schema id: {"subject": ..., "schema": its text}} for the Avro records. Ids restart in each recording."""
+    """{schema id: {"subject": ..., "schema": its text}}. Ids restart in each recording."""
     schemas = json.loads((RECORDINGS / name / "registry.json").read_bytes())
     return {int(schema_id): entry for schema_id, entry in schemas.items()}
 
