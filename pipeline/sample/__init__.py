@@ -1,0 +1,1 @@
+"""Brew's sample workload: run against Postgres, or simulated as Debezium events."""
