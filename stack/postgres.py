@@ -1,0 +1,119 @@
+"""PostgreSQL with logical replication, from the programs that are installed."""
+
+import contextlib
+import os
+import pwd
+import secrets
+import shutil
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from psycopg import sql
+
+from pipeline.embedded.processes import Child, free_port
+from pipeline.files import SQL
+from stack.server import MissingTool, Server, run_tool
+
+USER = "brew"
+PASSWORD = "local-postgres-password"
+
+
+@dataclass(frozen=True)
+class Database:
+    name: str
+    port: int
+
+    @property
+    def dsn(self) -> str:
+        return f"postgresql://{USER}:{PASSWORD}@127.0.0.1:{self.port}/{self.name}"
+
+    def execute(self, statements: str | sql.Composed, *parameters: object) -> list[tuple[Any, ...]]:
+        """Runs and commits SQL on a connection of its own, and returns the rows, if any."""
+        query = statements.encode() if isinstance(statements, str) else statements
+        with psycopg.connect(self.dsn, autocommit=True) as connection:
+            cursor = connection.execute(query, parameters or None)
+            return cursor.fetchall() if cursor.description else []
+
+
+class Postgres(Server):
+    def __init__(self, *, wal_level: str = "logical") -> None:
+        self._programs = _find_programs()
+        super().__init__()
+        self.wal_level = wal_level
+        self.port = free_port()
+        self._maintenance = Database("postgres", self.port)
+        self._account: dict[str, Any] = {}
+        if os.geteuid() == 0:  # Postgres refuses to run as root
+            nobody = pwd.getpwnam("nobody")
+            self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
+            os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
+
+    def create_database(self, name: str = "", *, brew: bool = True) -> Database:
+        """A new database, by default with a name of its own and Brew's tables and publication."""
+        database = Database(name or f"brew_{secrets.token_hex(4)}", self.port)
+        self._maintenance.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(database.name)))
+        if brew:
+            database.execute((SQL / "postgres" / "brew.sql").read_text())
+        return database
+
+    def stop(self) -> None:
+        self._end(signal.SIGINT)  # on SIGTERM it would wait for every client to leave
+        self.kill()
+
+    def kill(self) -> None:
+        """A crash, with recovery at the next start. Unlike SIGKILL, SIGQUIT ends its backends too."""
+        self._end(signal.SIGQUIT)
+        super().kill()
+
+    def _end(self, how: signal.Signals) -> None:
+        if self._process:
+            self._process.send_signal(how)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+
+    def _launch(self, **output: Any) -> Child:
+        data = self.directory / "data"
+        if not data.exists():
+            self._initialize(data)
+        settings = {
+            "listen_addresses": "127.0.0.1",
+            "port": self.port,
+            "unix_socket_directories": "",
+            "wal_level": self.wal_level,
+            "max_replication_slots": 50,
+            "max_wal_senders": 50,
+            "timezone": "UTC",
+            "fsync": "off",  # the data is temporary, and only a power cut could tell
+            "dynamic_shared_memory_type": "mmap",  # in the data directory, so a kill leaves nothing elsewhere
+        }
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        return Child([self._programs / "postgres", "-D", data, *flags], **self._account, **output)
+
+    def _initialize(self, data: Path) -> None:
+        password = self.directory / "password"
+        password.write_text(PASSWORD)
+        password.chmod(0o644)
+        login = [f"--username={USER}", f"--pwfile={password}", "--auth=scram-sha-256"]
+        initdb = [str(self._programs / "initdb"), *login, "--encoding=UTF8", "--locale=C", "--no-sync"]
+        run_tool([*initdb, data], "initdb", cwd=self.directory, **self._account)
+
+    def _answers(self) -> bool:
+        try:
+            return bool(self._maintenance.execute("SELECT 1"))
+        except psycopg.OperationalError:
+            return False
+
+
+def _find_programs() -> Path:
+    # Debian and Ubuntu keep the server's programs off PATH.
+    debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))
+    initdb = shutil.which("initdb") or (debian[-1] if debian else None)
+    if not initdb:
+        raise MissingTool(
+            "The real stack needs the PostgreSQL server, and `initdb` is not on PATH. Install it."
+        )
+    return Path(initdb).resolve().parent
