@@ -1,0 +1,29 @@
+"""Is the analysts' view the source with the rules applied?
+
+The pseudonyms are computed here as any user would compute them, and not with the worker's code, so that
+the comparison is a check on that code.
+"""
+
+import hmac
+from collections.abc import Iterable
+from itertools import groupby
+
+from pipeline.sample.simulator import Row
+
+
+def anonymized(row: Row, secret: str) -> Row:
+    def pseudonym(text: str) -> str:
+        return hmac.digest(secret.encode(), text.encode(), "sha256").hex()[:32]
+
+    return row | {"email": pseudonym(row["email"].strip().lower()), "full_name": pseudonym(row["full_name"])}
+
+
+def differing_ids(source: Iterable[Row], view: Iterable[Row], secret: str) -> list[int]:
+    """The ids that are missing from the view, extra, doubled or wrong."""
+    wanted = {row["id"]: [anonymized(row, secret)] for row in source}
+    found = {key: list(rows) for key, rows in groupby(sorted(view, key=_id), _id)}
+    return sorted(key for key in wanted.keys() | found.keys() if wanted.get(key) != found.get(key))
+
+
+def _id(row: Row) -> int:
+    return int(row["id"])

@@ -1,0 +1,114 @@
+"""Starts ClickHouse, a broker and the worker in a temporary directory, and takes them all away again."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import urllib3
+from confluent_kafka import Producer
+
+from pipeline.embedded.broker import EmbeddedBroker
+from pipeline.embedded.clickhouse import EmbeddedClickHouse
+from pipeline.embedded.processes import Child, free_port
+from pipeline.errors import Unavailable
+from pipeline.sample.simulator import CUSTOMERS, Record, Row
+
+_CONFIG = """\
+[kafka]
+brokers = "{brokers}"
+group = "brew-cdc"
+
+[clickhouse]
+url = "{clickhouse}"
+database = "brew"
+
+[privacy]
+secret = "${{BREW_CDC_SECRET}}"
+
+[http]
+listen = "{listen}"
+
+[tables.customers]
+topic = "{topic}"
+key = ["id"]
+
+[tables.customers.columns]
+id         = {{ type = "bigint",      rule = "keep" }}
+email      = {{ type = "text",        rule = "email" }}
+full_name  = {{ type = "text",        rule = "hash" }}
+status     = {{ type = "text",        rule = "keep" }}
+updated_at = {{ type = "timestamptz", rule = "keep" }}
+"""
+
+_AS_JSON = "SETTINGS date_time_output_format = 'iso', output_format_json_quote_64bit_integers = 0 FORMAT JSON"
+
+
+@dataclass
+class Servers:
+    clickhouse_url: str
+    worker_url: str
+    secret: str
+    producer: Producer
+    worker: Child
+    worker_log: Path
+
+    def send(self, records: Iterable[Record]) -> None:
+        for record in records:
+            self.producer.produce(record.topic, record.value, record.key, headers=record.headers)
+        if self.producer.flush(30):
+            raise Unavailable("The embedded broker takes no records. Run the demo again.")
+
+    def select(self, sql: str) -> list[Row]:
+        try:
+            answer = urllib3.request("POST", self.clickhouse_url, body=f"{sql} {_AS_JSON}", timeout=30)
+        except urllib3.exceptions.HTTPError:
+            raise Unavailable("The embedded ClickHouse server has stopped. Run the demo again.") from None
+        if answer.status != 200:
+            raise Unavailable(f"ClickHouse refused the demo's query: {answer.data.decode().strip()}")
+        return list(json.loads(answer.data)["data"])
+
+    def check_worker(self) -> None:
+        if self.worker.poll() is not None:
+            raise self.worker_failure(f"ended with exit code {self.worker.returncode}")
+
+    def worker_failure(self, what: str) -> Unavailable:
+        last_lines = "\n".join(self.worker_log.read_text(errors="replace").splitlines()[-15:])
+        return Unavailable(f"The demo's worker {what}. Its log ends:\n{last_lines}")
+
+
+@contextmanager
+def running() -> Iterator[Servers]:
+    with ExitStack() as stack:
+        directory = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="brew-cdc-demo-")))
+        clickhouse = stack.enter_context(EmbeddedClickHouse(directory / "clickhouse"))
+        broker = stack.enter_context(EmbeddedBroker())
+        producer = Producer(
+            {"bootstrap.servers": broker.brokers, "partitioner": "murmur2", "enable.idempotence": True}
+        )
+        stack.callback(producer.close)
+        producer.list_topics(CUSTOMERS, timeout=30)  # makes the topic, before the worker looks for it
+
+        listen = f"127.0.0.1:{free_port()}"
+        config = directory / "brew-cdc.toml"
+        config.write_text(
+            _CONFIG.format(brokers=broker.brokers, clickhouse=clickhouse.url, listen=listen, topic=CUSTOMERS)
+        )
+        secret = secrets.token_hex(32)
+        log = directory / "worker.log"
+        worker = Child(
+            [sys.executable, "-m", "pipeline", "run", "--config", config],
+            cwd=directory,
+            # A proxy set for the user's shell cannot reach servers on this machine's loopback.
+            env=os.environ | {"BREW_CDC_SECRET": secret, "no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"},
+            stdout=stack.enter_context(log.open("wb")),
+            stderr=subprocess.STDOUT,
+        )
+        stack.enter_context(worker)
+        yield Servers(clickhouse.url, f"http://{listen}/", secret, producer, worker, log)

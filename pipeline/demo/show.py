@@ -1,0 +1,155 @@
+"""The demo's story: start, snapshot, stream changes, compare."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.live import Live
+
+from pipeline.demo import screen
+from pipeline.demo.comparison import anonymized, differing_ids
+from pipeline.demo.servers import Servers, running
+from pipeline.embedded.clickhouse import require_chdb
+from pipeline.sample.simulator import Row, Simulator
+from pipeline.sample.workload import Change
+
+SNAPSHOT_ROWS = 500
+CUSTOMERS_PER_ROUND = 4  # small rounds, so that updates and deletes soon show
+SECONDS_PER_CHANGE = 0.3  # slow enough to read
+ROWS_SHOWN = 14
+HEARTBEAT_SECONDS = 30
+PATIENCE_SECONDS = 90
+
+
+def run_demo(seconds: float | None, console: Console) -> bool:
+    """Streams changes for `seconds`, or until interrupted. Says whether the view then equals the source."""
+    require_chdb()
+    console.print("Starting ClickHouse, a Kafka broker and the worker...")
+    with running() as servers:
+        demo = _Demo(servers)
+        demo.take_snapshot()
+        with (_live if console.is_interactive else _plain)(console, demo) as draw:
+            demo.stream(math.inf if seconds is None else seconds, draw)
+            equal = demo.wait_until(lambda: not demo.differences(), draw)
+        if equal:
+            console.print(
+                f"[bold green]Equal:[/] brew.customers holds the source's {demo.source.count():,} rows, "
+                "with pseudonyms for emails and names."
+            )
+        else:
+            ids = demo.differences()
+            console.print(f"[bold red]Different:[/] {len(ids):,} rows, among them the ids {ids[:5]}.")
+        return equal
+
+
+class _Demo:
+    def __init__(self, servers: Servers) -> None:
+        self.servers = servers
+        self.source = Simulator(outbox=False)
+        self.sent: Counter[str] = Counter()
+        self.recent: dict[int, tuple[str, Row]] = {}  # id: its last change and row, oldest first
+        self.links = {
+            "Query page": f"{servers.clickhouse_url}/play  try: {screen.QUERY}",
+            "Worker's page": servers.worker_url,
+        }
+
+    def take_snapshot(self) -> None:
+        self.servers.send(self.source.snapshot(SNAPSHOT_ROWS))
+        self.sent["r"] = SNAPSHOT_ROWS
+        self.recent = {row["id"]: ("r", row) for row in list(self.source.rows())[-ROWS_SHOWN:]}
+        view_exists = "SELECT 1 FROM system.tables WHERE database = 'brew' AND name = 'customers'"
+        if not self.wait_until(lambda: bool(self.servers.select(view_exists)) and self._view_rows() > 0):
+            raise self.servers.worker_failure(f"wrote nothing in {PATIENCE_SECONDS} seconds")
+
+    def stream(self, seconds: float, draw: Callable[[], None]) -> None:
+        started = next_heartbeat = time.monotonic()
+        while True:
+            for change in self.source.changes(CUSTOMERS_PER_ROUND):
+                now = time.monotonic()
+                if now - started >= seconds:
+                    return
+                if now >= next_heartbeat:
+                    self.servers.send([self.source.heartbeat()])
+                    next_heartbeat = now + HEARTBEAT_SECONDS
+                self.servers.check_worker()
+                self._make(change)
+                draw()
+                time.sleep(max(0, now + SECONDS_PER_CHANGE - time.monotonic()))
+
+    def wait_until(self, condition: Callable[[], bool], draw: Callable[[], None] = lambda: None) -> bool:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            self.servers.check_worker()
+            met = condition()
+            draw()
+            if met or time.monotonic() > deadline:
+                return met
+            time.sleep(0.2)
+
+    def differences(self) -> list[int]:
+        return differing_ids(self.source.rows(), self.servers.select(screen.QUERY), self.servers.secret)
+
+    def frame(self) -> screen.Frame:
+        ids = ", ".join(map(str, self.recent))
+        view = {row["id"]: row for row in self.servers.select(f"{screen.QUERY} WHERE id IN ({ids})")}
+        pairs = [
+            screen.Pair(
+                op,
+                row,
+                view.get(key),
+                arrived=view.get(key) == (None if op == "d" else anonymized(row, self.servers.secret)),
+            )
+            for key, (op, row) in reversed(self.recent.items())
+        ]
+        return screen.Frame(pairs, self.sent, self.source.count(), self._view_rows(), self.links)
+
+    def _make(self, change: Change) -> None:
+        before = self.source.row(change.id)
+        self.servers.send(self.source.apply(change))
+        self.sent[change.op] += 1
+        row = self.source.row(change.id) or before
+        assert row
+        self.recent.pop(change.id if change.id in self.recent else next(iter(self.recent)))
+        self.recent[change.id] = (change.op, row)
+
+    def _view_rows(self) -> int:
+        return int(self.servers.select("SELECT count() AS rows FROM brew.customers")[0]["rows"])
+
+
+@contextmanager
+def _live(console: Console, demo: _Demo) -> Iterator[Callable[[], None]]:
+    with Live(demo.frame(), console=console, auto_refresh=False) as live:
+        yield lambda: live.update(demo.frame(), refresh=True)
+
+
+@contextmanager
+def _plain(console: Console, demo: _Demo) -> Iterator[Callable[[], None]]:
+    """One line for each change as it arrives, and the counts now and then."""
+    console.out(screen.SIMULATED)
+    for label, link in demo.links.items():
+        console.out(f"{label}: {link}")
+    console.out(f"\n{'change':8} {'id':5} {'source: email, full_name, status':46} -> what an analyst gets")
+    printed: set[tuple[int, str]] = set()
+    counted_at = time.monotonic()
+
+    def print_counts(frame: screen.Frame) -> None:
+        nonlocal counted_at
+        counted_at = time.monotonic()
+        console.out(f"Changes sent: {frame.counts()}. Rows: {frame.totals()}.")
+
+    def draw() -> None:
+        nonlocal printed
+        frame = demo.frame()
+        arrived = {(pair.source["id"], pair.op): pair for pair in reversed(frame.pairs) if pair.arrived}
+        for change, pair in arrived.items():
+            if change not in printed:
+                console.out(screen.plain_line(pair))
+        printed = set(arrived)
+        if time.monotonic() - counted_at > 5:
+            print_counts(frame)
+
+    yield draw
+    print_counts(demo.frame())
