@@ -1,0 +1,54 @@
+# Each target sets up .venv by itself: only Python and make are needed.
+
+SUPPORTED = import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c '$(SUPPORTED)' 2>/dev/null && echo $$python && break; done)
+BIN = .venv/bin
+SECONDS ?= 60
+SEED ?= 1
+
+.PHONY: help demo stack test lint format bench chaos hooks constraints
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: .venv/demo-installed ## See the whole pipeline work, on embedded servers
+	@$(BIN)/brew-cdc demo $(ARGS)
+
+stack: .venv/demo-installed ## Run real Postgres, Kafka, Debezium and ClickHouse (needs Java, Maven, Postgres)
+	@$(BIN)/python -m stack $(ARGS)
+
+test: .venv/dev-installed ## Run the tests; ARGS go to pytest, as in ARGS="-m 'not stack'"
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venv/dev-installed ## Check style, formatting and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+format: .venv/dev-installed ## Format the code and mend what ruff can
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+bench: .venv/dev-installed ## Measure speed on the real stack
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/dev-installed ## Inject random faults under load: make chaos SECONDS=600 SEED=7
+	$(BIN)/python -m tests.chaos --seconds $(SECONDS) --seed $(SEED)
+
+hooks: .venv/dev-installed ## Run the lint checks before each commit
+	$(BIN)/pre-commit install
+
+constraints: | $(BIN)/pip ## Pin new dependencies in constraints.txt; ARGS=--upgrade moves every pin
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip compile pyproject.toml --extra dev --python-version 3.11 --no-header --no-annotate \
+		--quiet --output-file constraints.txt $(ARGS)
+
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.11, 3.12 or 3.13 is needed: make PYTHON=/path/to/python" >&2; exit 2; }
+	$(PYTHON) -m venv .venv
+
+.venv/%-installed: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing brew-cdc[$*] into .venv"
+	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$*]'
+	@touch $@
