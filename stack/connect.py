@@ -1,6 +1,7 @@
 """Kafka Connect in distributed mode with Debezium, and connectors made from deploy/connect/."""
 
 import json
+import os
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -58,7 +59,6 @@ class Connect(Server):
             "database.hostname": "127.0.0.1",
             "database.port": str(database.port),
             "database.dbname": database.name,
-            "database.password": PASSWORD,
         }
         self.request("PUT", f"/connectors/{name}/config", {**settings, **address})
         return Connector(self, database, name, settings["slot.name"], settings["topic.prefix"])
@@ -93,6 +93,9 @@ class Connect(Server):
             "status.storage.topic": "_debezium_statuses",
             "status.storage.partitions": 1,
             "status.storage.replication.factor": 1,
+            "config.providers": "env",
+            "config.providers.env.class": "org.apache.kafka.common.config.provider.EnvVarConfigProvider",
+            "config.providers.env.param.allowlist.pattern": "POSTGRES_PASSWORD",
             "offset.flush.interval.ms": self.commit_ms,
             # After a kill, take the connectors back without waiting for the dead worker.
             "scheduled.rebalance.max.delay.ms": 0,
@@ -101,7 +104,8 @@ class Connect(Server):
         }
         config = write_properties(self.directory / "connect.properties", settings)
         main = "org.apache.kafka.connect.cli.ConnectDistributed"
-        return Child(java(main, config, full_speed=self.full_speed), **output)
+        environment = os.environ | {"POSTGRES_PASSWORD": PASSWORD}
+        return Child(java(main, config, full_speed=self.full_speed), env=environment, **output)
 
     def _answers(self) -> bool:
         try:

@@ -1,0 +1,9 @@
+# Fill in a copy, outside version control. The worker refuses to start on an empty secret.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: brew-cdc
+  labels: {app.kubernetes.io/name: brew-cdc}
+stringData:
+  BREW_CDC_SECRET: ""  # openssl rand -hex 32; keep it, for every pseudonym depends on it
+  BREW_CDC_CLICKHOUSE_PASSWORD: ""
