@@ -1,0 +1,1 @@
+"""The config file: its settings, and how it is read."""

@@ -1,0 +1,84 @@
+"""Reads the config file, and words what is wrong with it."""
+
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from pipeline.config.environment import expanded
+from pipeline.config.settings import Config
+from pipeline.errors import BadUsage
+
+MAX_BYTES = 4 * 2**20
+
+_READ_WHEN_NEEDED = {"privacy": "secret", "postgres": "dsn"}
+_RULES = "keep, drop, hash, email, redact, mask, phone, ip, date, bucket, json, or module:function"
+
+
+def load_config(path: Path) -> Config:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise BadUsage(
+            f"{path} does not exist. Name another with --config, or draft it: brew-cdc init"
+        ) from None
+    except OSError as error:
+        raise BadUsage(f"{path}: {error.strerror}. Check the file, or name another with --config.") from None
+    except UnicodeError:
+        raise BadUsage(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    if len(text) > MAX_BYTES:
+        raise BadUsage(f"{path} is larger than {MAX_BYTES // 2**20} MiB, the limit for a config.")
+    if (folder := str(path.resolve().parent)) not in sys.path:
+        sys.path.append(folder)  # a team's own rules may lie beside the config
+    try:
+        return parse_config(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        hint = (
+            " A table has one entry and one source: rename one of the two." if "twice" in str(error) else ""
+        )
+        raise BadUsage(f"{path} is not valid TOML: {error}.{hint}") from None
+    except RecursionError:
+        raise BadUsage(f"{path} nests too deeply to be a config.") from None
+    except BadUsage as problem:
+        raise BadUsage(f"{path}: {problem}") from None
+
+
+def parse_config(document: dict[str, Any]) -> Config:
+    try:
+        return Config.model_validate({name: _expanded(name, section) for name, section in document.items()})
+    except ValidationError as invalid:
+        raise BadUsage(_worded(invalid.errors(include_input=False)[0])) from None
+
+
+def _expanded(name: str, section: Any) -> Any:
+    if not isinstance(section, dict):
+        return section
+    return {
+        setting: value if _READ_WHEN_NEEDED.get(name) == setting else expanded(value, f"{name}.{setting}")
+        for setting, value in section.items()
+    }
+
+
+def _worded(error: ErrorDetails) -> str:
+    place = [str(step) for step in error["loc"]]
+    if place[2:3] == ["columns"] and place[4:5] == ["rule"]:
+        del place[4:6]  # the model nests a rule's options; the file does not
+    match error["type"]:
+        case "missing":
+            text = "this setting is missing. Add it"
+        case "union_tag_invalid" | "union_tag_not_found":
+            text = f"set rule to one of {_RULES}"
+        case "model_type" | "model_attributes_type" if place[2:3] == ["columns"]:
+            text = 'write it as { type = "text", rule = "keep" }'
+        case "model_type" | "dict_type":
+            text = "must be a table of settings"
+        case "tuple_type":
+            text = "must be a list, in [ ]"
+        case _:
+            text = error["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    text += "" if text.endswith("?") else "."
+    return f"{'.'.join(place)}: {text}" if place else text

@@ -1,0 +1,44 @@
+"""What all parts of the config share."""
+
+import difflib
+from typing import Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+
+Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_settings(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = cls.normalized(given)
+        known = [field.alias or name for name, field in cls.model_fields.items()]
+        for name in given:
+            if name not in known:
+                close = difflib.get_close_matches(name.lower(), known, n=1)
+                fix = (
+                    f"Did you mean {close[0]}?" if close else f"Remove it, or use one of: {', '.join(known)}"
+                )
+                raise ValueError(f"there is no setting {name!r}. {fix}")
+        return given
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Lets a section take other spellings."""
+        return given
+
+
+def flattened(table: dict[str, Any], leaf: str | None = None) -> dict[str, Any]:
+    """Undoes what TOML makes of unquoted dotted keys. A table that holds the key `leaf` stays whole."""
+    flat = {}
+    for name, value in table.items():
+        if isinstance(value, dict) and leaf not in value:
+            flat |= {f"{name}.{inner}": item for inner, item in flattened(value, leaf).items()}
+        else:
+            flat[name] = value
+    return flat

@@ -1,0 +1,277 @@
+"""Every section of the config but the tables."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FilePath,
+    SecretStr,
+    field_validator,
+    model_validator,
+)
+
+from pipeline.config.environment import expanded
+from pipeline.config.section import Lower, Section, flattened
+from pipeline.config.tables import TableSettings
+from pipeline.errors import BadUsage
+
+MIN_SECRET_BYTES = 32
+
+# The guarantees rest on these, so `kafka.options` cannot change them.
+FIXED_KAFKA_OPTIONS = {
+    "enable.auto.commit": "false",
+    "auto.offset.reset": "error",
+    "isolation.level": "read_committed",
+    "enable.partition.eof": "true",
+    "allow.auto.create.topics": "false",
+    "partition.assignment.strategy": "roundrobin",
+    "group.protocol": "classic",
+}
+_OWN_SETTINGS = {"bootstrap.servers": "brokers", "metadata.broker.list": "brokers", "group.id": "group"}
+
+
+def _http_url(url: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if url and not usable:
+        raise ValueError('must be an address such as "http://localhost:8123"')
+    if url and "@" in parts.netloc:
+        raise ValueError(
+            "must not hold a password, since addresses are logged. Use the settings user and password"
+        )
+    return url.strip().rstrip("/")
+
+
+def _text_options(given: Any) -> Any:
+    if not isinstance(given, dict):
+        return given
+    return {
+        name: str(value).lower() if isinstance(value, bool) else str(value)
+        for name, value in flattened(given).items()
+    }
+
+
+Url = Annotated[str, AfterValidator(_http_url)]
+Options = Annotated[dict[str, str], BeforeValidator(_text_options), Field(repr=False)]
+Brokers = Annotated[
+    str, BeforeValidator(lambda given: ",".join(map(str, given)) if type(given) is list else given)
+]
+
+
+class KafkaSettings(Section):
+    brokers: Brokers = Field("localhost:9092", min_length=1)
+    group: str = Field("brew-cdc", min_length=1)
+    heartbeat_topic: str = ""
+    options: Options = {}
+
+    @field_validator("options")
+    @classmethod
+    def _keeps_the_guarantees(cls, options: dict[str, str]) -> dict[str, str]:
+        for name, value in options.items():
+            if name in _OWN_SETTINGS:
+                raise ValueError(f"{name} has a setting of its own. Use kafka.{_OWN_SETTINGS[name]}")
+            # librdkafka also takes some of them under a prefix or an older name.
+            plain = name.removeprefix("topic.").replace("auto.commit.enable", "enable.auto.commit")
+            if value.lower() != FIXED_KAFKA_OPTIONS.get(plain, value.lower()):
+                raise ValueError(
+                    f"{name} must stay {FIXED_KAFKA_OPTIONS[plain]}, or events could be lost. Remove it"
+                )
+        return options
+
+
+class RegistrySettings(Section):
+    url: Url = ""
+    user: str = ""
+    password: SecretStr = SecretStr("")
+    ca_file: FilePath | None = None
+    compatibility: Annotated[
+        Literal[
+            "backward",
+            "backward_transitive",
+            "forward",
+            "forward_transitive",
+            "full",
+            "full_transitive",
+            "none",
+        ],
+        Lower,
+    ] = "backward"
+
+
+class ClickHouseSettings(Section):
+    url: Url = Field("http://localhost:8123", min_length=1)
+    database: str = Field("brew", min_length=1, max_length=100)
+    user: str = "default"
+    password: SecretStr = SecretStr("")
+    cluster: str = ""
+    ca_file: FilePath | None = None
+    timeout_seconds: float = Field(120, gt=0)
+
+
+class PostgresSettings(Section):
+    dsn: SecretStr = SecretStr("")
+
+
+class ConnectSettings(Section):
+    """Kafka Connect, for `connector`, `check`, `status` and `rebuild --snapshot`."""
+
+    url: Url = ""
+    user: str = ""
+    password: SecretStr = SecretStr("")
+    ca_file: FilePath | None = None
+    name: str = "brew-cdc"
+    topic_prefix: str = ""
+    publication: str = "dbz_publication"
+    slot: str = Field("brew_cdc", pattern=r"^[a-z0-9_]{1,56}$")
+    signal_table: str = "public.debezium_signal"
+    format: Annotated[Literal["json", "json-schema", "avro"], Lower] = "json"
+    snapshot_mode: str = "initial"
+    partitions: int = Field(4, gt=0)
+    retention_days: int = Field(30, gt=0)
+    # Where Connect finds Postgres and the registry, if not where this machine does.
+    postgres_host: str = ""
+    postgres_port: int | None = None
+    registry_url: Url = ""
+    options: Options = {}
+
+
+class PrivacySettings(Section):
+    secret: SecretStr = SecretStr("")
+    secret_file: Path | None = None
+    suppression_key: SecretStr = SecretStr("")
+    purge_hours: float = Field(24, gt=0)
+
+
+class HttpSettings(Section):
+    listen: str = "127.0.0.1:6066"
+
+    @field_validator("listen")
+    @classmethod
+    def _host_and_port(cls, listen: str) -> str:
+        if not re.fullmatch(r"\S*:\d{1,5}", listen, re.ASCII) or int(listen.rpartition(":")[2]) > 65535:
+            raise ValueError('must be a host and a port, such as "127.0.0.1:6066"')
+        return listen
+
+    @property
+    def address(self) -> tuple[str, int]:
+        host, _, port = self.listen.rpartition(":")
+        return host.strip("[]") or "0.0.0.0", int(port)
+
+
+class BatchSettings(Section):
+    """A table's batch is written when it reaches the first of these."""
+
+    rows: int = Field(20_000, gt=0, le=1_000_000)
+    bytes: int = Field(16 * 2**20, gt=0)
+    seconds: float = Field(0.2, ge=0)
+
+
+class LimitSettings(Section):
+    event_bytes: int = Field(8 * 2**20, gt=0)
+    dead_letters: int = Field(1000, ge=0)
+    dead_letter_share: float = Field(0.05, ge=0, le=1)
+
+
+class LogSettings(Section):
+    level: Annotated[Literal["debug", "info", "warning", "error"], Lower] = "info"
+    format: Annotated[Literal["text", "json"], Lower] = "text"
+
+
+class Config(Section):
+    kafka: KafkaSettings = Field(default_factory=KafkaSettings)
+    registry: RegistrySettings = Field(default_factory=RegistrySettings)
+    clickhouse: ClickHouseSettings = Field(default_factory=ClickHouseSettings)
+    postgres: PostgresSettings = Field(default_factory=PostgresSettings)
+    connect: ConnectSettings = Field(default_factory=ConnectSettings)
+    privacy: PrivacySettings = Field(default_factory=PrivacySettings)
+    http: HttpSettings = Field(default_factory=HttpSettings)
+    batch: BatchSettings = Field(default_factory=BatchSettings)
+    limits: LimitSettings = Field(default_factory=LimitSettings)
+    log: LogSettings = Field(default_factory=LogSettings)
+    tables: dict[str, TableSettings] = {}
+
+    @model_validator(mode="after")
+    def _tables_stand_apart(self) -> Self:
+        for name, table in self.tables.items():
+            if objection := self._name_objection(name):
+                raise ValueError(
+                    f"tables.{name}: {objection}. Give the table another name; its topic can stay"
+                )
+            for other_name, other in self.tables.items():
+                if other is not table and (other.stream == table.stream or other.reads(table.topic or "\0")):
+                    raise ValueError(f"tables.{name} and tables.{other_name} read the same topic. Remove one")
+            for tie in table.ties:
+                parent = self.tables.get(tie.table)
+                if parent is None or len(parent.key) != len(tie.columns):
+                    raise ValueError(
+                        f"tables.{name}.ties: name a configured table, and one column for each column of its key"
+                    )
+                if missing := [
+                    column for column in (*tie.columns, *tie.where) if column not in table.columns
+                ]:
+                    raise ValueError(
+                        f"tables.{name}.ties: the column {missing[0]!r} has no rule. Give it one"
+                    )
+        return self
+
+    def _name_objection(self, name: str) -> str | None:
+        taken = {"catalog", "conditions", "dead_letters", "freshness", "heartbeats", "migrations"}
+        taken |= {"processed_offsets", "suppressed", "suppression_key", "truncations", "version_marks"}
+        for other, table in self.tables.items():
+            taken |= {f"{other}_history", f"{other}_as_of"} if table.history else set()
+        if name in taken:
+            return "brew-cdc has a table or view of that name"
+        if not name or len(name.encode()) > 63 or re.search(r"__(\d+|moved|history)$", name):
+            return "a name has 1 to 63 bytes, and does not end in __moved, __history or __ and a number"
+        return None
+
+    def table(self, name: str) -> TableSettings:
+        if name not in self.tables:
+            raise BadUsage(f"The config has no table {name!r}. It has: {', '.join(self.tables) or 'none'}.")
+        return self.tables[name]
+
+    @property
+    def topic_prefix(self) -> str:
+        """Debezium's topic.prefix: as configured, else what stands before the first topic's schema and table."""
+        topics = (table.topic for table in self.tables.values() if table.envelope != "outbox")
+        return self.connect.topic_prefix or next(topics, "").rsplit(".", 2)[0]
+
+    @property
+    def heartbeat_topic(self) -> str:
+        return self.kafka.heartbeat_topic or f"__debezium-heartbeat.{self.topic_prefix}"
+
+    # These two are read when needed, so that `run` needs no Postgres password and `status` no secret.
+
+    def secret(self) -> str:
+        secret: str = expanded(self.privacy.secret.get_secret_value(), "privacy.secret")
+        if file := self.privacy.secret_file:
+            if secret:
+                raise BadUsage("privacy.secret and privacy.secret_file are both set. Remove one.")
+            try:
+                secret = file.read_text(encoding="utf-8-sig").rstrip("\n")
+            except (OSError, UnicodeError):
+                raise BadUsage(
+                    f"privacy.secret_file: cannot read {file} as UTF-8 text. Check its path."
+                ) from None
+        if len(secret.encode(errors="ignore")) < MIN_SECRET_BYTES:
+            raise BadUsage(
+                f"privacy.secret must have {MIN_SECRET_BYTES} bytes or more. "
+                "Make one with `openssl rand -hex 32` and keep it: pseudonyms depend on it."
+            )
+        return secret
+
+    def dsn(self) -> str:
+        dsn: str = expanded(self.postgres.dsn.get_secret_value(), "postgres.dsn")
+        if not dsn:
+            raise BadUsage(
+                'This command needs Postgres. Set postgres.dsn, as in dsn = "${BREW_CDC_POSTGRES}".'
+            )
+        return dsn

@@ -1,0 +1,157 @@
+"""The settings of one table and of its columns."""
+
+import re
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PlainValidator, field_validator, model_validator
+
+from pipeline.config.section import Lower, Section, flattened
+from pipeline.privacy.rules import BaseRule, Rule
+from pipeline.types.postgres import PgType, parse_type
+from pipeline.types.wire import Modes
+
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+]
+TimeMode = Literal[
+    "adaptive", "adaptive_time_microseconds", "connect", "isostring", "microseconds", "nanoseconds"
+]
+
+NO_KEY = (
+    "a table needs a key, or its updates and deletes could not find their rows. Give the source table a "
+    "primary key, or name unique columns in Debezium's message.key.columns; then list them in key = [...]"
+)
+
+
+class ColumnSettings(Section):
+    type: Annotated[PgType | None, PlainValidator(lambda text: parse_type(str(text)))] = None
+    was: Names = ()
+    rule: Rule
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """The rule's options stand beside it."""
+        own = {name: given[name] for name in ("type", "was") if name in given}
+        return own | {"rule": {name: value for name, value in given.items() if name not in own}}
+
+    @model_validator(mode="after")
+    def _rule_takes_the_type(self) -> Self:
+        if self.type and (objection := type_objection(self.rule, self.type)):
+            raise ValueError(f"{objection}. Choose another rule")
+        return self
+
+
+def type_objection(rule: BaseRule, source: PgType) -> str | None:
+    if source.family in rule.accepted():
+        return None
+    return f"the rule {rule.rule} takes {', '.join(sorted(rule.accepted()))}, and not {source}"
+
+
+class Tie(Section):
+    """Rows whose `columns` hold a key of `table` belong to that row, and are erased with it."""
+
+    table: str
+    columns: Names = Field(min_length=1)
+    where: dict[str, str] = {}
+
+
+class TableSettings(Section):
+    topic: str = Field("", pattern=r"^[a-zA-Z0-9._-]{1,249}$")
+    topic_pattern: re.Pattern[str] | None = None
+    source: str = ""
+    envelope: Annotated[Literal["auto", "unwrapped", "outbox"], Lower] = "auto"
+    key: Names = ()
+    unlisted: Annotated[Literal["drop", "halt", "keep"], Lower] = "drop"
+    history: bool = False
+    history_days: int = Field(365, gt=0, le=36500)
+    ties: tuple[Tie, ...] = ()
+    columns: dict[str, ColumnSettings]
+    decimal_mode: Annotated[Literal["precise", "double", "string"], Lower] = Field(
+        "precise", alias="decimal.handling.mode"
+    )
+    time_mode: Annotated[TimeMode, Lower] = Field("adaptive", alias="time.precision.mode")
+    binary_mode: Annotated[Literal["bytes", "base64", "base64-url-safe", "hex"], Lower] = Field(
+        "bytes", alias="binary.handling.mode"
+    )
+    placeholder: str = Field(Modes.placeholder, alias="unavailable.value.placeholder", min_length=1)
+
+    @classmethod
+    def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """Debezium's names work quoted or not, and with underscores."""
+        aliases = {
+            field.alias.replace(".", "_"): field.alias for field in cls.model_fields.values() if field.alias
+        }
+        own = {name: value for name, value in given.items() if name in cls.model_fields}
+        rest = flattened({name: value for name, value in given.items() if name not in own})
+        return own | {aliases.get(name, name): value for name, value in rest.items()}
+
+    @field_validator("columns")
+    @classmethod
+    def _each_name_once(cls, columns: dict[str, ColumnSettings]) -> dict[str, ColumnSettings]:
+        if "" in columns:
+            raise ValueError("a column has an empty name. Remove it")
+        earlier = [name for column in columns.values() for name in set(column.was)]
+        for name in earlier:
+            if name in columns or earlier.count(name) > 1:
+                raise ValueError(
+                    f"{name!r} is in a `was`, and also names another column. Remove one of the two"
+                )
+        return columns
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.topic) == bool(self.topic_pattern):
+            raise ValueError(
+                'set topic, as in topic = "brew.cdc.public.customers" (or, for an outbox, topic_pattern)'
+            )
+        if self.topic_pattern and self.envelope != "outbox":
+            raise ValueError(
+                'topic_pattern needs envelope = "outbox": two sources of changes would overwrite each '
+                "other's rows. Give each topic a table of its own"
+            )
+        if self.history and self.envelope == "outbox":
+            raise ValueError("an outbox table is a history already. Remove history = true")
+        return self
+
+    @model_validator(mode="after")
+    def _key_tells_rows_apart(self) -> Self:
+        if not self.key:
+            raise ValueError(NO_KEY)
+        if len(set(self.key)) < len(self.key):
+            raise ValueError("key names a column twice. List each once")
+        if self.envelope == "outbox" and self.key != ("id",):
+            raise ValueError('an outbox table is keyed by its event id. Set key = ["id"]')
+        for name in self.key:
+            column = self.columns.get(name)
+            if column is None:
+                raise ValueError(
+                    f"the key column {name!r} has no rule. List it under columns, as keep or hash"
+                )
+            if not column.rule.is_distinct() or column.rule.on_error == "null":
+                raise ValueError(
+                    f"the key column {name!r} has the rule {column.rule.rule}, which would merge different "
+                    "rows into one. Use keep or hash"
+                )
+            if column.type and column.type.array:
+                raise ValueError(f"the key column {name!r} is an array, which cannot be a key in ClickHouse")
+        return self
+
+    @cached_property
+    def modes(self) -> Modes:
+        return Modes(self.decimal_mode, self.time_mode, self.binary_mode, self.placeholder)
+
+    @property
+    def stream(self) -> str:
+        """The topic or the pattern, for messages and the catalog."""
+        return self.topic_pattern.pattern if self.topic_pattern else self.topic
+
+    def source_table(self, name: str) -> tuple[str, str]:
+        """The (schema, table) in Postgres: `source`, else the end of the topic's name, else public.<name>."""
+        parts = self.source.split(".", 1) if self.source else self.topic.split(".")[1:][-2:]
+        if len(parts) == 2:
+            return parts[0], parts[1]
+        return "public", self.source or name
+
+    def reads(self, topic: str) -> bool:
+        return bool(self.topic_pattern.fullmatch(topic)) if self.topic_pattern else topic == self.topic

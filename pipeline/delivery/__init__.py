@@ -1,0 +1,1 @@
+"""Reads Kafka, and sees to it that every offset is stored once it is committed."""

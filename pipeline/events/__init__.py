@@ -1,0 +1,1 @@
+"""From Kafka records to changes, and the order of those changes."""

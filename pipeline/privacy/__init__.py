@@ -1,0 +1,1 @@
+"""Rules, pseudonyms and erasure."""

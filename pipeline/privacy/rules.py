@@ -1,0 +1,330 @@
+"""The rules: what each takes, what it makes, and whether it keeps values distinct.
+
+A rule's function gets one value that is not NULL, and raises if it cannot parse it.
+"""
+
+import bisect
+import ipaddress
+import json
+import math
+import pkgutil
+import re
+from collections.abc import Callable
+from datetime import UTC, date, datetime
+from decimal import Decimal
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import phonenumbers
+from pydantic import BeforeValidator, Discriminator, Field, field_validator, model_validator
+
+from pipeline.config.section import Lower, Section, flattened
+from pipeline.privacy.json_paths import json_filter, split_path
+from pipeline.privacy.pseudonyms import Pseudonymizer
+from pipeline.types.postgres import FAMILIES, TEXT, PgType, parse_type
+from pipeline.types.values import as_text
+
+Function = Callable[[Any], Any]
+
+_DOMAIN = re.compile(r"[\w-]+(\.[\w-]+)+")
+
+
+class BaseRule(Section):
+    rule: str
+    on_error: Annotated[Literal["dead-letter", "null"], Lower] = "dead-letter"
+
+    families: ClassVar[frozenset[str]] = FAMILIES
+    keeps_distinct: ClassVar[bool] = False
+    keyed: ClassVar[bool] = False
+
+    def accepted(self) -> frozenset[str]:
+        """The type families that it takes."""
+        return self.families
+
+    def is_distinct(self) -> bool:
+        return self.keeps_distinct
+
+    def uses_secret(self) -> bool:
+        return self.keyed
+
+    def output(self, source: PgType) -> PgType:
+        """The type that it makes of one value or array element."""
+        return TEXT
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        return lambda value: value
+
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"rule", "on_error"}, exclude_defaults=True)
+
+    def __str__(self) -> str:
+        """Says all that shapes the stored values. The catalog keeps it, so its form never changes."""
+        options = sorted(self.options().items())
+        listed = ", ".join(f"{name}={json.dumps(value, sort_keys=True)}" for name, value in options)
+        return f"{self.rule}({listed})" if listed else self.rule
+
+
+class Keep(BaseRule):
+    rule: Literal["keep"] = "keep"
+    keeps_distinct = True
+
+    def output(self, source: PgType) -> PgType:
+        return source
+
+
+class Drop(BaseRule):
+    rule: Literal["drop"] = "drop"
+
+
+class Hash(BaseRule):
+    rule: Literal["hash"] = "hash"
+    families = FAMILIES - {"float", "interval", "time"}  # these have no one text that users could hash
+    keeps_distinct = True
+    keyed = True
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        return pseudonym if source.family == "text" else lambda value: pseudonym(as_text(value))
+
+
+class Email(BaseRule):
+    rule: Literal["email"] = "email"
+    keep_domain: bool = False
+    families = frozenset({"text"})
+    keyed = True
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        def with_domain(value: str) -> str:
+            address = value.strip().lower()
+            _, at, domain = address.rpartition("@")
+            # Whatever else follows an @ may be anything, a name included.
+            return pseudonym(address) + (f"@{domain}" if at and _DOMAIN.fullmatch(domain) else "")
+
+        return with_domain if self.keep_domain else lambda value: pseudonym(value.strip().lower())
+
+
+class Redact(BaseRule):
+    rule: Literal["redact"] = "redact"
+    value: str = "[redacted]"
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        return lambda _: self.value
+
+
+class Mask(BaseRule):
+    rule: Literal["mask"] = "mask"
+    first: int = Field(0, ge=0)
+    last: int = Field(0, ge=0)
+    families = frozenset({"text", "integer", "uuid"})
+
+    @model_validator(mode="after")
+    def _keeps_something(self) -> Self:
+        if not (self.first or self.last):
+            raise ValueError("mask needs the number of characters to keep: add first = N or last = N")
+        return self
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        def mask(value: Any) -> str:
+            text = as_text(value)
+            hidden = len(text) - self.first - self.last
+            if hidden <= 0:  # a short value would pass whole
+                return "*" * len(text)
+            return text[: self.first] + "*" * hidden + text[self.first + hidden :]
+
+        return mask
+
+
+class Phone(BaseRule):
+    rule: Literal["phone"] = "phone"
+    region: str | None = None
+    families = frozenset({"text"})
+    keyed = True
+
+    @field_validator("region")
+    @classmethod
+    def _known_region(cls, region: str) -> str:
+        if region.upper() not in phonenumbers.SUPPORTED_REGIONS:
+            raise ValueError('must be a two-letter country code, such as "US"')
+        return region.upper()
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        def phone(value: str) -> str:
+            number = phonenumbers.parse(value, self.region)
+            if not phonenumbers.is_possible_number(number):
+                raise ValueError("not a phone number")
+            return pseudonym(phonenumbers.format_number(number, phonenumbers.PhoneNumberFormat.E164))
+
+        return phone
+
+
+class Ip(BaseRule):
+    rule: Literal["ip"] = "ip"
+    v4: int = Field(24, ge=0, lt=32)
+    v6: int = Field(48, ge=0, lt=128)
+    families = frozenset({"text"})
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        def network(value: str) -> str:
+            given = ipaddress.ip_interface(value.strip())
+            if mapped := getattr(given.ip, "ipv4_mapped", None):
+                given = ipaddress.IPv4Interface(mapped)
+            prefix = min(given.network.prefixlen, self.v4 if given.version == 4 else self.v6)
+            # By its bytes: the text may end in a zone, which can be any word.
+            return str(ipaddress.ip_network((given.ip.packed, prefix), strict=False))
+
+        return network
+
+
+class Date(BaseRule):
+    rule: Literal["date"] = "date"
+    to: Annotated[Literal["year", "month", "day"], Lower]
+    families = frozenset({"date", "timestamp", "text"})
+
+    def output(self, source: PgType) -> PgType:
+        return PgType("date")
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        def truncate(value: Any) -> date:
+            if isinstance(value, str):
+                value = datetime.fromisoformat(value.strip())
+                value = value.astimezone(UTC) if value.tzinfo else value
+            return date(
+                value.year, 1 if self.to == "year" else value.month, value.day if self.to == "day" else 1
+            )
+
+        return truncate
+
+
+class Bucket(BaseRule):
+    rule: Literal["bucket"] = "bucket"
+    width: Decimal | None = Field(None, gt=0)
+    edges: tuple[Decimal, ...] = ()
+    families = frozenset({"integer", "float", "numeric"})
+
+    @model_validator(mode="after")
+    def _has_ranges(self) -> Self:
+        if (self.width is None) == (not self.edges) or list(self.edges) != sorted(set(self.edges)):
+            raise ValueError("bucket needs either width = 10, or rising edges = [18, 30, 65]")
+        return self
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        def bucket(value: Any) -> str:
+            number = Decimal(str(value))
+            if not number.is_finite() or abs(number.adjusted()) > 400:
+                raise ValueError("not in any range")
+            if self.width:
+                low = math.floor(Fraction(number) / Fraction(self.width)) * self.width
+                return f"[{low:f},{low + self.width:f})"
+            place = bisect.bisect_right(self.edges, number)
+            opening = f"[{self.edges[place - 1]:f}" if place else "("
+            return f"{opening},{self.edges[place]:f})" if place < len(self.edges) else f"{opening},)"
+
+        return bucket
+
+
+class Json(BaseRule):
+    rule: Literal["json"] = "json"
+    paths: dict[str, "Rule"] = Field(min_length=1)
+    families = frozenset({"json", "text"})
+
+    @field_validator("paths", mode="before")
+    @classmethod
+    def _one_rule_for_each_value(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        paths = {".".join(split_path(path)): rule for path, rule in flattened(given, leaf="rule").items()}
+        for path in paths:
+            if inner := next((other for other in paths if other.startswith(f"{path}.")), None):
+                raise ValueError(f"{inner!r} lies inside {path!r}. Remove one of the two")
+        return paths
+
+    def uses_secret(self) -> bool:
+        return any(rule.uses_secret() for rule in self.paths.values())
+
+    def output(self, source: PgType) -> PgType:
+        return PgType("json")
+
+    def options(self) -> dict[str, Any]:
+        return {"paths": {path: str(rule) for path, rule in self.paths.items() if rule.rule != "drop"}}
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        kept = {path: rule for path, rule in self.paths.items() if rule.rule != "drop"}
+        return json_filter({path: _for_json(rule, pseudonym) for path, rule in kept.items()})
+
+
+class Custom(BaseRule):
+    """A team's own function, named in the config as rule = "module:function"."""
+
+    rule: Literal["function"] = "function"
+    name: str
+    takes: tuple[str, ...] = ("text",)
+    returns: str = "text"
+    distinct: bool = False
+    version: int = 1
+
+    @model_validator(mode="after")
+    def _can_be_called(self) -> Self:
+        for name in (*self.takes, self.returns):
+            parse_type(name)
+        try:
+            found = pkgutil.resolve_name(self.name)
+        except Exception as error:
+            raise ValueError(
+                f"cannot import {self.name} ({type(error).__name__}). Install it, or put it beside the config"
+            ) from None
+        if not callable(found):
+            raise ValueError(f"{self.name} is not a function")
+        return self
+
+    def accepted(self) -> frozenset[str]:
+        return frozenset(parse_type(name).family for name in self.takes)
+
+    def is_distinct(self) -> bool:
+        return self.distinct
+
+    def output(self, source: PgType) -> PgType:
+        return parse_type(self.returns).element
+
+    def options(self) -> dict[str, Any]:
+        return {"name": self.name, "version": self.version}
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        function: Function = pkgutil.resolve_name(self.name)
+        return function
+
+
+def _for_json(rule: BaseRule, pseudonym: Pseudonymizer) -> Function:
+    """Inside a document only the value says what its type is."""
+    types = {str: "text", int: "bigint", Decimal: "numeric", bool: "boolean"}
+    functions = {
+        kind: rule.function(PgType(name), pseudonym)
+        for kind, name in types.items()
+        if PgType(name).family in rule.accepted()
+    }
+    if isinstance(rule, Keep | Redact):
+        functions[dict] = functions[str]
+
+    def apply(value: Any) -> Any:
+        try:
+            return functions[type(value)](value)
+        except Exception:
+            if rule.on_error == "null":
+                return None
+            raise
+
+    return apply
+
+
+def _spelled_out(given: Any) -> Any:
+    given = {"rule": given} if isinstance(given, str) else given
+    name = given.get("rule") if isinstance(given, dict) else None
+    if not isinstance(name, str):
+        return given
+    return given | ({"rule": "function", "name": name} if ":" in name else {"rule": name.strip().lower()})
+
+
+Rule = Annotated[
+    Keep | Drop | Hash | Email | Redact | Mask | Phone | Ip | Date | Bucket | Json | Custom,
+    Discriminator("rule"),
+    BeforeValidator(_spelled_out),
+]
+Json.model_rebuild()

@@ -1,0 +1,1 @@
+"""From changes to anonymized, collapsed rows. No I/O."""

@@ -1,0 +1,171 @@
+"""Reads one encoded value as a plain Python value of its Postgres type.
+
+A reader raises OverflowError for a value that does not fit, and ValueError or TypeError for a bad one.
+"""
+
+import base64
+import decimal
+import hashlib
+import math
+import struct
+import uuid
+from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from pipeline.types import temporal
+from pipeline.types.postgres import PgType
+from pipeline.types.wire import DECIMAL, Modes, Wire
+
+Reader = Callable[[Any], Any]
+
+_INTEGER_BITS = {"smallint": 15, "integer": 31, "bigint": 63, "interval": 63}
+_SPECIAL_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_SPECIAL_NUMERICS = {"NAN": "NaN", "POSITIVE_INFINITY": "Infinity", "NEGATIVE_INFINITY": "-Infinity"}
+# Postgres's own limits: 131,072 digits before the point and 16,383 after it.
+_MAX_DIGITS = 131_072 + 16_383
+_EXACT = decimal.Context(prec=_MAX_DIGITS, traps=[decimal.Inexact, decimal.InvalidOperation])
+
+
+def reader(wire: Wire, target: PgType, modes: Modes, calendar: temporal.Calendar) -> Reader:
+    """Reads a value that is not NULL; of an array column, one element."""
+    unit = wire.nanoseconds
+    readers: dict[str, Reader] = {
+        "integer": lambda value: _integer(value if type(value) is int else _whole(value, wire), target),
+        "float": partial(_float, single=target.name == "real" or wire.kind == "float"),
+        "numeric": lambda value: _fitted(_number(value, wire, target), target),
+        "boolean": partial(_exactly, bool),
+        "text": partial(_exactly, str),
+        "json": lambda value: value if type(value) is str else msgspec.json.encode(value).decode(),
+        "uuid": lambda value: str(uuid.UUID(_exactly(str, value))),
+        "bytea": partial(_bytes, mode=modes.binary if wire.kind == "string" else "bytes"),
+        "bit": partial(_bits, length=(wire.precision or target.precision) if target.name == "bit" else None),
+        "date": calendar.date,
+        "time": partial(temporal.time_of_day, nanoseconds=unit),
+        "timestamp": partial(calendar.timestamp, nanoseconds=unit),
+        "interval": lambda value: _integer(temporal.interval(value, unit), target),
+    }
+    return readers[target.family]
+
+
+def placeholders(target: PgType, placeholder: str) -> list[Any]:
+    """Every encoded value that stands for an unchanged TOAST value of this type."""
+    raw = placeholder.encode()
+    forms: list[Any] = []
+    if target.family in ("text", "json"):
+        forms = [placeholder]
+    if target.family == "json":  # an hstore, in either of its modes
+        forms += [{placeholder: placeholder}, msgspec.json.encode({placeholder: placeholder}).decode()]
+    if target.family == "bytea":
+        texts = (raw, base64.b64encode(raw), base64.urlsafe_b64encode(raw))
+        forms = [raw, raw.hex(), *(text.decode() for text in texts)]
+    if not target.array:
+        return forms
+    if target.family == "uuid":
+        forms = [str(uuid.UUID(bytes=hashlib.md5(raw, usedforsecurity=False).digest(), version=3))]
+    return [[placeholder], list(raw), *([form] for form in forms)]
+
+
+def as_text(value: Any) -> str:
+    """A read value as Postgres prints it, near enough to hash: the contract fixes text, integers and UUIDs."""
+    match value:
+        case bool():
+            return str(value).lower()
+        case Decimal():
+            return format(value, "f")
+        case bytes():
+            return "\\x" + value.hex()
+        case _ if hasattr(value, "isoformat"):
+            return str(value.isoformat())
+    return str(value)
+
+
+def _exactly(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise TypeError
+    return value
+
+
+def _integer(value: int, target: PgType) -> int:
+    if not -(2 ** _INTEGER_BITS[target.name]) <= value < 2 ** _INTEGER_BITS[target.name]:
+        raise OverflowError
+    return value
+
+
+def _whole(value: Any, wire: Wire) -> int:
+    """Oracle sends whole numbers as decimals."""
+    if wire.name != DECIMAL and type(value) is not dict:
+        raise TypeError
+    whole = PgType("numeric", 19)
+    return int(_fitted(_number(value, wire, whole), whole))
+
+
+def _float(value: Any, single: bool) -> float:
+    if type(value) is str:
+        return _SPECIAL_FLOATS[value]
+    number = float(value) if type(value) is int else float(_exactly(float, value))
+    if number != value and not math.isnan(number):
+        raise OverflowError
+    if not single or not math.isfinite(number):
+        return number
+    narrow: float = struct.unpack("<f", struct.pack("<f", number))[0]
+    # JSON prints a real with at most nine digits; more belong to a double.
+    if narrow != number and (narrow == 0 or float(f"{number:.9g}") != number):
+        raise OverflowError
+    return narrow
+
+
+def _number(value: Any, wire: Wire, target: PgType) -> Decimal:
+    if type(value) is dict:
+        return _scaled(_bytes(value["value"]), _exactly(int, value["scale"]))
+    if type(value) is int:
+        return Decimal(value)
+    if type(value) is float:
+        if wire.kind != "double" and (target.decimal is None or target.decimal[0] > 15):
+            raise OverflowError  # a JSON number this long may have lost digits on its way to a float
+        return Decimal(repr(value))
+    if wire.name == DECIMAL:
+        return _scaled(_bytes(value), wire.scale)
+    if wire.kind not in ("string", "double"):
+        raise TypeError
+    return _EXACT.create_decimal(_SPECIAL_NUMERICS.get(_exactly(str, value), value))
+
+
+def _scaled(unscaled: bytes, scale: int) -> Decimal:
+    if len(unscaled) > _MAX_DIGITS // 2 or abs(scale) > _MAX_DIGITS:
+        raise OverflowError
+    if not unscaled:
+        raise ValueError("a number has at least one byte")
+    return Decimal(int.from_bytes(unscaled, signed=True)).scaleb(-scale, _EXACT)
+
+
+def _fitted(number: Decimal, target: PgType) -> Decimal:
+    if abs(number.adjusted()) > _MAX_DIGITS:
+        raise OverflowError
+    if target.decimal is None:
+        return number
+    digits, scale = target.decimal
+    if not number.is_finite() or (number and number.adjusted() >= digits - scale):
+        raise OverflowError
+    try:
+        return number.quantize(Decimal(1).scaleb(-scale), context=_EXACT)
+    except decimal.Inexact:
+        raise OverflowError from None
+
+
+def _bytes(value: Any, mode: str = "bytes") -> bytes:
+    if type(value) is bytes:
+        return value
+    if mode == "hex":
+        return bytes.fromhex(value)
+    return base64.b64decode(_exactly(str, value), b"-_" if mode == "base64-url-safe" else None, validate=True)
+
+
+def _bits(value: Any, length: int | None) -> str:
+    number = int.from_bytes(_bytes(value), "little")
+    if length is not None and number.bit_length() > length:
+        raise OverflowError
+    return (f"{number:b}" if number else "").zfill(length or 0)
