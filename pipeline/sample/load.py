@@ -56,7 +56,7 @@ def load(
         except (psycopg.errors.UndefinedTable, psycopg.errors.UndefinedColumn) as error:
             raise BadUsage(
                 f"This is not Brew's sample database: {error.diag.message_primary}. "
-                f"Create it with {SQL / 'postgres' / 'brew.sql'}, or change [postgres] dsn."
+                f"Create it with {SQL / 'postgres' / 'brew.sql'}, or change postgres.dsn."
             ) from None
         except psycopg.OperationalError as error:
             raise Unavailable(
@@ -66,7 +66,7 @@ def load(
         except psycopg.Error as error:  # its text may quote a row
             raise BadUsage(
                 f"Postgres refused the load ({type(error).__name__}, SQLSTATE {error.sqlstate}). The user in "
-                "[postgres] dsn must be able to write Brew's tables customers and outbox, on a primary."
+                "postgres.dsn must be able to write Brew's tables customers and outbox, on a primary."
             ) from None
     return Load(first_id, rows, rows // 2, rows // 4)
 
@@ -75,12 +75,10 @@ def _connect(dsn: str) -> psycopg.Connection:
     try:
         return psycopg.connect(dsn, autocommit=True, connect_timeout=10, client_encoding="utf8")
     except psycopg.ProgrammingError:  # its text may quote the password
-        raise BadUsage(
-            "[postgres] dsn is not valid. Write it as postgresql://user:password@host/db."
-        ) from None
+        raise BadUsage("postgres.dsn is not valid. Write it as postgresql://user:password@host/db.") from None
     except psycopg.OperationalError:
         raise Unavailable(
-            "Cannot connect to Postgres. Check that it is up, and the address and login in [postgres] dsn."
+            "Cannot connect to Postgres. Check that it is up, and the address and login in postgres.dsn."
         ) from None
 
 
