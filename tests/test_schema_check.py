@@ -102,11 +102,17 @@ EFFECTS = [
     ({}, {"id": None}, "dropped", "part of the key", True),
     ({}, {"status": None, "state": TEXT}, "renamed", "state keeps its values", False),
     ({}, {"full_name": None, "name": RENAMED}, "renamed", "full_name keeps its values", False),
-    ({}, {"full_name": None, "name": TEXT}, "dropped", 'was = ["full_name"]', True),
+    ({}, {"full_name": None, "name": TEXT}, "refused", 'was = ["full_name"]', True),
     ({"points": "int"}, {"points": "long"}, "widened", "Nullable(Int32) to Nullable(Int64)", False),
     ({"id": "int"}, {}, "retyped", "stays Int64", False),
     ({"points": "int"}, {"points": ["null", "int"]}, "nullable", "NULL is stored", False),
-    ({}, {"status": ["null", "bytes"]}, "retyped", "text to bytea", True),  # Avro allows this one
+    (
+        {},
+        {"status": ["null", "bytes"]},
+        "retyped",
+        "is text, and cannot also hold bytea",
+        True,
+    ),  # Avro allows this one
 ]
 
 

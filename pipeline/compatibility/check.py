@@ -70,7 +70,7 @@ class Verdict:
         )
         yield f"\n{table}:" if self.effects else f"\n{table} would not change."
         for effect in self.effects:
-            yield f"  {effect.column} ({effect.change}): {effect.effect}."
+            yield f"  {effect.column or 'the row'} ({effect.change}): {effect.effect}."
 
 
 def check(earlier: list[Schema], new: Schema, mode: str, config: Config, table: str | None) -> Verdict:
@@ -83,7 +83,7 @@ def check(earlier: list[Schema], new: Schema, mode: str, config: Config, table: 
         findings = [finding for old in against for finding in _findings(old, new, direction)]
     except RecursionError:
         raise BadUsage(f"The named types of {new.origin} nest too deeply to be compared.") from None
-    changes = effects(earlier[-1], new, settings)
+    changes = effects(earlier[-1], new, table, settings)
     return Verdict(mode, new.origin, [old.origin for old in against], findings, table, changes)
 
 
