@@ -47,6 +47,10 @@ class Connect(Server):
         own = {"slot.name": name, "topic.prefix": name}
         if outbox:
             own["transforms.outbox.route.topic.replacement"] = f"{name}.events.${{routedByValue}}"
+        else:
+            own["notification.sink.topic.name"] = (
+                f"{(overrides or {}).get('topic.prefix', name)}.notifications"
+            )
         settings = shipped_settings("brew-cdc-outbox" if outbox else "brew-cdc") | own | dict(overrides or {})
         connector = self.put(name, database, settings)
         if wait:

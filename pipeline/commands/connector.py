@@ -1,0 +1,175 @@
+"""`brew-cdc connector`: Debezium's connectors and their slots."""
+
+import json
+import sys
+from dataclasses import asdict
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+_SNAPSHOT_MODES = ["initial", "no_data", "when_needed", "always"]
+
+
+@click.group("connector")
+def command() -> None:
+    """Manage the Debezium connectors that feed the config's topics.
+
+    One connector reads every table of changes, and each outbox has one of its own. Each has its own slot.
+
+    \b
+    Examples:
+      brew-cdc connector create --dry-run      see the settings
+      brew-cdc connector create
+      brew-cdc connector status
+      brew-cdc connector snapshot customers    send every row again
+    """
+
+
+@command.command()
+@options.config
+@click.option(
+    "--format",
+    "event_format",
+    type=click.Choice(["json", "json-schema", "avro"], case_sensitive=False),
+    help="In place of connect.format.",
+)
+@click.option(
+    "--snapshot-mode",
+    type=click.Choice(_SNAPSHOT_MODES, case_sensitive=False),
+    help="In place of connect.snapshot_mode.",
+)
+@options.dry_run
+def create(config_path: Path, event_format: str | None, snapshot_mode: str | None, dry_run: bool) -> None:
+    """Create the connectors, or bring them up to date and restart a failed one.
+
+    \b
+    Examples:
+      brew-cdc connector create
+      brew-cdc connector create --format avro
+      brew-cdc connector create --dry-run > connectors.json
+    """
+    from pipeline.config.load import load_config
+    from pipeline.source import connectors
+    from pipeline.source.connection import postgres_connection
+    from pipeline.source.connector_settings import masked
+
+    config = load_config(config_path)
+    flags = {"format": event_format, "snapshot_mode": snapshot_mode}
+    connect = config.connect.model_copy(update={name: value for name, value in flags.items() if value})
+    config = config.model_copy(update={"connect": connect})
+    with postgres_connection(config.dsn()) as postgres:
+        plans = connectors.plan_create(postgres, config)
+        if dry_run:
+            click.echo(json.dumps({plan.connector.name: masked(plan.settings) for plan in plans}, indent=2))
+        for plan in plans:
+            if not dry_run:
+                connectors.create(postgres, config, plan)
+            if not plan.before.settings:
+                outcome = f"created, with the slot {plan.connector.slot}"
+            else:
+                outcome = f"changed in {', '.join(plan.changed)}" if plan.changed else "up to date"
+            click.echo(f"{plan.connector.name}: {'would be ' * dry_run}{outcome}.", err=dry_run)
+            for table in plan.added_tables:
+                hint = f"  To copy the rows that {table} already has: brew-cdc connector snapshot {table}"
+                click.echo(hint, err=dry_run)
+
+
+@command.command()
+@options.config
+@options.as_json
+def status(config_path: Path, as_json: bool) -> None:
+    """Show the connectors, and the WAL that each slot retains. Exits 1 unless all are running.
+
+    \b
+    Example:
+      brew-cdc connector status --json
+    """
+    from rich.filesize import decimal
+
+    from pipeline.config.load import load_config
+    from pipeline.source import connectors, replication
+    from pipeline.source.connection import postgres_connection
+
+    config = load_config(config_path)
+    states = connectors.connector_states(config)
+    with postgres_connection(config.dsn()) as postgres:
+        slots = list(replication.slots(postgres).values())
+    if as_json:
+        report = {"connectors": list(map(asdict, states)), "slots": list(map(asdict, slots))}
+        click.echo(json.dumps(report, indent=2))
+    else:
+        for state in states:
+            text = f"The connector {state.name} is running." if state.running else connectors.trouble(state)
+            click.secho(text, fg="green" if state.running else "red")
+        for slot in slots:
+            use = "has lost WAL that it needs" if slot.lost else "is active" if slot.active else "is idle"
+            text = (
+                f"The slot {slot.name} of {slot.database} {use}, and retains {decimal(slot.retained_bytes)}."
+            )
+            click.secho(text, fg=None if slot.active else "yellow")
+    sys.exit(0 if all(state.running for state in states) else 1)
+
+
+@command.command()
+@options.config
+@options.dry_run
+@options.yes
+def delete(config_path: Path, dry_run: bool, yes: bool) -> None:
+    """Delete the connectors, their stored positions and their slots. Topics and ClickHouse stay.
+
+    \b
+    Example:
+      brew-cdc connector delete --dry-run
+    """
+    from pipeline.config.load import load_config
+    from pipeline.errors import BadUsage
+    from pipeline.source import connectors
+    from pipeline.source.connection import postgres_connection
+
+    config = load_config(config_path)
+    with postgres_connection(config.dsn()) as postgres:
+        doomed = connectors.plan_delete(postgres, config)
+        for connector in doomed:
+            click.echo(f"To delete: the connector {connector.name} and the slot {connector.slot}.")
+        if not doomed:
+            click.echo("There is no connector or slot to delete.")
+        if dry_run or not doomed:
+            return
+        if not yes:
+            click.echo(
+                "Changes will not be captured until a new connector exists; it cannot send past deletes."
+            )
+            try:
+                yes = click.confirm("Delete them?")
+            except click.Abort:
+                click.echo()
+        if not yes:
+            raise BadUsage("Nothing was deleted. Answer y, or pass --yes.")
+        for connector in doomed:
+            connectors.delete(postgres, config, connector)
+    click.echo("Deleted.")
+
+
+@command.command()
+@click.argument("table")
+@options.config
+@options.dry_run
+def snapshot(table: str, config_path: Path, dry_run: bool) -> None:
+    """Have Debezium send every row of TABLE again, while it goes on streaming.
+
+    This fills a new table or column. It removes no row: `rebuild TABLE --snapshot` does.
+
+    \b
+    Example:
+      brew-cdc connector snapshot customers
+    """
+    from pipeline.config.load import load_config
+    from pipeline.source import connectors
+    from pipeline.source.connection import postgres_connection
+
+    config = load_config(config_path)
+    with postgres_connection(config.dsn()) as postgres:
+        connectors.snapshot(postgres, config, table, dry_run=dry_run)
+    click.echo(f"{'Would ask' if dry_run else 'Asked'} Debezium for an incremental snapshot of {table}.")

@@ -1,0 +1,136 @@
+"""A client for Kafka Connect's REST API."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+import urllib3
+
+from pipeline.config.settings import ConnectSettings
+from pipeline.errors import BadUsage, Unavailable
+from pipeline.source.connector_settings import Settings, masked
+
+
+@dataclass(frozen=True)
+class ConnectorState:
+    name: str
+    state: str  # Connect's word for the connector or its task; STARTING with no task yet; MISSING
+    failure: str  # the exceptions' classes alone, because their text may quote a row
+    settings: Settings  # with secrets masked
+
+    @property
+    def running(self) -> bool:
+        return self.state == "RUNNING"
+
+
+class Connect:
+    def __init__(self, settings: ConnectSettings) -> None:
+        if not settings.url:
+            raise BadUsage(
+                'This command needs Kafka Connect. Set connect.url, as in "http://localhost:8083".'
+            )
+        self.url = settings.url
+        login = f"{settings.user}:{settings.password.get_secret_value()}" if settings.user else None
+        self._http = urllib3.PoolManager(
+            headers=urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"),
+            ca_certs=settings.ca_file and str(settings.ca_file),
+            timeout=urllib3.Timeout(connect=5, read=100),  # Connect gives up on a request after 90 s
+            # 409 means that Connect is rebalancing.
+            retries=urllib3.Retry(
+                connect=False,
+                read=False,
+                other=0,
+                status=7,
+                status_forcelist=[409],
+                backoff_factor=0.2,
+                raise_on_status=False,
+            ),
+        )
+
+    def names(self) -> list[str]:
+        return sorted(self._request("GET", ""))
+
+    def state(self, name: str) -> ConnectorState:
+        settings = self._request("GET", name, "config")
+        if settings is None:
+            return ConnectorState(name, "MISSING", "", {})
+        status = self._request("GET", name, "status")
+        parts = [status["connector"], *status["tasks"]] if status else []
+        part = next((part for part in parts if part["state"] != "RUNNING"), None)
+        if part is None:
+            return ConnectorState(name, "RUNNING" if len(parts) > 1 else "STARTING", "", masked(settings))
+        classes = re.findall(
+            r"^(?:Caused by: )?(?:\w+\.)+(\w+(?:Exception|Error))\b", part.get("trace", ""), re.M
+        )
+        return ConnectorState(name, part["state"], " from ".join(classes), masked(settings))
+
+    def put(self, name: str, settings: Settings) -> None:
+        """Creates the connector, or changes it. Connect first tries the settings against Postgres."""
+        self._request("PUT", name, "config", settings)
+
+    def restart_failed(self, name: str) -> None:
+        self._request("POST", name, "restart?includeTasks=true&onlyFailed=true")
+
+    def stop(self, name: str) -> None:
+        self._request("PUT", name, "stop")
+
+    def forget_position(self, name: str) -> None:
+        """Connect keeps a deleted connector's offsets, and gives them to the next one of that name."""
+        self._request("DELETE", name, "offsets")
+
+    def delete(self, name: str) -> None:
+        self._request("DELETE", name)
+
+    def _request(self, method: str, name: str, action: str = "", body: Settings | None = None) -> Any:
+        """The answer, or None where there is none or Connect has no such connector."""
+        url = f"{self.url}/connectors/{quote(name, safe='')}/{action}".rstrip("/")
+        try:
+            response = self._http.request(method, url, json=body)
+        except urllib3.exceptions.HTTPError as error:
+            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+                raise BadUsage(
+                    f"The certificate of {self.url} is not trusted. Set connect.ca_file to its CA."
+                ) from None
+            raise Unavailable(
+                f"Kafka Connect at {self.url} does not answer. Start it, or correct connect.url."
+            ) from None
+        if response.status in (401, 403):
+            raise BadUsage(
+                f"Kafka Connect at {self.url} refuses the login. Correct connect.user and password."
+            )
+        try:
+            answer = response.json() if response.data or response.status >= 300 else None
+            message = answer["message"] if answer and response.status >= 300 else ""
+        except (ValueError, KeyError, TypeError):
+            raise Unavailable(
+                f"{self.url} answers HTTP {response.status}, and is not Kafka Connect. Correct connect.url."
+            ) from None
+        if response.status < 300:
+            return answer
+        if response.status == 404 and name and name in message:
+            return None
+        if response.status == 404:
+            raise Unavailable(f"Kafka Connect's API is not at {self.url}. Correct connect.url.")
+        message = _without_secrets(message, body or {})
+        if response.status == 400 and body:
+            raise BadUsage(f"Kafka Connect refuses the settings of {name}: {message} {_fix(message)}")
+        raise Unavailable(f"Kafka Connect at {self.url} answers HTTP {response.status}: {message}")
+
+
+def _without_secrets(message: str, settings: Mapping[str, str]) -> str:
+    for name, shown in masked(settings).items():
+        if settings[name] and shown != settings[name]:
+            message = message.replace(settings[name], shown)
+    return " ".join(message.partition("\nYou can also find")[0].split())[:600].rstrip(".") + "."
+
+
+def _fix(message: str) -> str:
+    if "AvroConverter" in message:
+        return "Add Confluent's Avro converter to Connect's plugin.path, or use the format json."
+    if "Failed to find any class" in message:
+        return "Add Debezium's Postgres connector to Connect's plugin.path."
+    return (
+        "Correct [connect] or postgres.dsn; if Connect finds Postgres elsewhere, set connect.postgres_host."
+    )

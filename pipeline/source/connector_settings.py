@@ -1,0 +1,224 @@
+"""Debezium's settings, worked out from the config. No I/O."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from pipeline.config.settings import Config
+from pipeline.config.tables import TableSettings
+from pipeline.errors import BadUsage
+from pipeline.types.wire import Modes
+
+Settings = dict[str, str]
+SourceTable = tuple[str, str]  # schema and name
+
+_ROUTE = "transforms.outbox.route.topic.replacement"
+_SECRET = re.compile(r"password|secret|token|jaas|user\.info|keystore\.key", re.IGNORECASE)
+_OWN_SETTINGS = {
+    "name": "name",
+    "slot.name": "slot",
+    "topic.prefix": "topic_prefix",
+    "publication.name": "publication",
+    "signal.data.collection": "signal_table",
+    "snapshot.mode": "snapshot_mode",
+}
+_MODES = {
+    "decimal.handling.mode": "decimal",
+    "time.precision.mode": "time",
+    "binary.handling.mode": "binary",
+    "unavailable.value.placeholder": "placeholder",
+}
+
+
+@dataclass(frozen=True)
+class Connector:
+    """One for all tables of changes, and one for each outbox."""
+
+    name: str
+    slot: str
+    topic_prefix: str
+    tables: dict[str, TableSettings] = field(repr=False)
+    outbox: bool = False
+
+    @property
+    def sources(self) -> list[SourceTable]:
+        return [table.source_table(name) for name, table in self.tables.items()]
+
+
+def connectors(config: Config) -> list[Connector]:
+    name, slot = config.connect.name, config.connect.slot
+    prefix = config.topic_prefix or slot
+    changes = {key: table for key, table in config.tables.items() if table.envelope != "outbox"}
+    found = [Connector(name, slot, prefix, changes)] if changes else []
+    for key, table in config.tables.items():
+        if table.envelope == "outbox":
+            # Its own prefix gives it its own heartbeats, which must not hide that the other has died.
+            end = re.sub(r"[^a-z0-9]", "_", key.lower())
+            found.append(
+                Connector(f"{name}-{end}", f"{slot}_{end}"[:63], f"{prefix}.{end}", {key: table}, True)
+            )
+    if not found:
+        raise BadUsage("The config has no tables, so there is no connector. Draft them with: brew-cdc init")
+    if len({connector.slot for connector in found}) < len(found):
+        raise BadUsage("Two outbox tables have names so alike that they would share a slot. Rename one.")
+    return found
+
+
+def connector_settings(config: Config, connector: Connector, login: Mapping[str, str]) -> Settings:
+    """`login` holds libpq's host, port, user, password, dbname and, if wanted, sslmode."""
+    options = _options(config, connector)
+    return {
+        "connector.class": "io.debezium.connector.postgresql.PostgresConnector",
+        **_database(config, login),
+        "plugin.name": "pgoutput",
+        "slot.name": connector.slot,
+        "publication.name": config.connect.publication,
+        "publication.autocreate.mode": "disabled",
+        "topic.prefix": connector.topic_prefix,
+        **(_outbox(connector, options) if connector.outbox else _changes(config, connector, options)),
+        "heartbeat.interval.ms": "30000",
+        "poll.interval.ms": "100",
+        "topic.creation.default.partitions": str(config.connect.partitions),
+        "topic.creation.default.replication.factor": "-1",  # the broker's default
+        "topic.creation.default.cleanup.policy": "delete",
+        "topic.creation.default.retention.ms": str(config.connect.retention_days * 86_400_000),
+        "producer.override.compression.type": "lz4",
+        **_converters(config),
+        **_modes(connector),
+        **options,
+    }
+
+
+def notification_topic(config: Config) -> str:
+    """Where Debezium reports a snapshot's progress. Nothing on a table's own topic marks the end."""
+    return f"{config.topic_prefix}.notifications"
+
+
+def signal_table(config: Config) -> SourceTable:
+    schema, _, name = config.connect.signal_table.rpartition(".")
+    return schema or "public", name
+
+
+def table_regex(table: SourceTable) -> str:
+    """Debezium takes tables as regular expressions, in lists that it splits at commas."""
+    return re.escape(".".join(table)).replace(",", r"\x2c")
+
+
+def masked(settings: Mapping[str, str]) -> Settings:
+    return {name: "(hidden)" if _SECRET.search(name) else value for name, value in settings.items()}
+
+
+def _options(config: Config, connector: Connector) -> Settings:
+    """connect.options reach every connector, but for those that choose or reshape one connector's events."""
+    options = {}
+    for name, value in config.connect.options.items():
+        if name in _OWN_SETTINGS:
+            raise BadUsage(
+                f"connect.options: {name} has a setting of its own. Use connect.{_OWN_SETTINGS[name]}."
+            )
+        for_one = name.startswith(("transforms", "predicates", "table.", "column.", "skipped.operations"))
+        if not for_one or name.startswith("transforms.outbox.") == connector.outbox:
+            options[name] = value
+    return options
+
+
+def _database(config: Config, login: Mapping[str, str]) -> Settings:
+    host = config.connect.postgres_host or login["host"]
+    if host.startswith(("/", "@")):
+        raise BadUsage(
+            "postgres.dsn names a Unix socket, which Debezium cannot use. Set connect.postgres_host."
+        )
+    return {
+        "database.hostname": host,
+        "database.port": str(config.connect.postgres_port or login["port"]),
+        **{
+            f"database.{name}": login[name]
+            for name in ("user", "password", "dbname", "sslmode")
+            if name in login
+        },
+    }
+
+
+def _changes(config: Config, connector: Connector, options: Settings) -> Settings:
+    if not options.keys() & {"transforms", "topic.naming.strategy", "topic.delimiter"}:
+        _require_plain_topics(connector)
+    return {
+        "table.include.list": ",".join(map(table_regex, [*connector.sources, signal_table(config)])),
+        "signal.data.collection": ".".join(signal_table(config)),
+        "notification.enabled.channels": "sink",
+        "notification.sink.topic.name": notification_topic(config),
+        "snapshot.mode": config.connect.snapshot_mode,
+        "skipped.operations": "none",  # the default skips TRUNCATE
+    }
+
+
+def _require_plain_topics(connector: Connector) -> None:
+    for (name, table), source in zip(connector.tables.items(), connector.sources, strict=True):
+        topic = re.sub(r"[^a-zA-Z0-9._-]", "_", ".".join([connector.topic_prefix, *source]))
+        if table.topic != topic or table.envelope == "unwrapped":
+            raise BadUsage(
+                f"tables.{name}: the connector would write envelopes to {topic}, which is not what "
+                "the table reads. Correct its topic and envelope, or set transforms in connect.options."
+            )
+
+
+def _outbox(connector: Connector, options: Settings) -> Settings:
+    [(name, table)] = connector.tables.items()
+    route = options.get(_ROUTE) or table.topic
+    if not route:
+        route = re.sub(r"\(.*\)|\.[+*]", "${routedByValue}", table.stream.strip("^$")).replace("\\", "")
+        if "${routedByValue}" not in route or not table.reads(route.replace("${routedByValue}", "order")):
+            raise BadUsage(
+                f"tables.{name}: topic_pattern does not say what the topics are called. "
+                f'Set "{_ROUTE}" in connect.options, as in "events.$${{routedByValue}}".'
+            )
+    return {
+        "table.include.list": table_regex(connector.sources[0]),
+        "snapshot.mode": "no_data",
+        "skipped.operations": "t",  # emptying an outbox takes no event back
+        "transforms": "outbox",
+        "transforms.outbox.type": "io.debezium.transforms.outbox.EventRouter",
+        "transforms.outbox.route.by.field": "aggregate_type",
+        _ROUTE: route,
+        "transforms.outbox.table.field.event.key": "aggregate_id",
+        "transforms.outbox.table.fields.additional.placement": "type:header:eventType",
+    }
+
+
+def _converters(config: Config) -> Settings:
+    """Left to their defaults, both converters send a column's default in place of a NULL."""
+    if config.connect.format == "avro":
+        if not config.registry.url:
+            raise BadUsage("Avro needs a schema registry. Set registry.url in the config.")
+        converter = "io.confluent.connect.avro.AvroConverter"
+        own = {
+            "schema.registry.url": config.connect.registry_url or config.registry.url,
+            "ignore.default.for.nullables": "true",
+        }
+        if config.registry.user:
+            own["basic.auth.credentials.source"] = "USER_INFO"
+            own["basic.auth.user.info"] = (
+                f"{config.registry.user}:{config.registry.password.get_secret_value()}"
+            )
+        settings = {"schema.name.adjustment.mode": "avro", "field.name.adjustment.mode": "avro"}
+    else:
+        converter = "org.apache.kafka.connect.json.JsonConverter"
+        own = {
+            "schemas.enable": "true" if config.connect.format == "json-schema" else "false",
+            "replace.null.with.default": "false",
+        }
+        settings = {}
+    for part in ("key.converter", "value.converter"):
+        settings |= {part: converter} | {f"{part}.{name}": value for name, value in own.items()}
+    return settings
+
+
+def _modes(connector: Connector) -> Settings:
+    settings = {}
+    for name, mode in _MODES.items():
+        first, *others = {getattr(table.modes, mode) for table in connector.tables.values()}
+        if others:
+            raise BadUsage(f"The tables differ in {name}, but share one connector. Give them all the same.")
+        if first != getattr(Modes(), mode):
+            settings[name] = first
+    return settings

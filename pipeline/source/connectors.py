@@ -1,0 +1,200 @@
+"""Creates, inspects and deletes a config's connectors together with their slots."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import psycopg
+
+from pipeline.config.settings import Config
+from pipeline.errors import BadUsage, Unavailable
+from pipeline.events.registry import Registry
+from pipeline.source import replication
+from pipeline.source.connect import Connect, ConnectorState
+from pipeline.source.connector_settings import Connector, Settings, connector_settings, connectors, masked
+
+_WAIT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Plan:
+    connector: Connector
+    before: ConnectorState
+    settings: Settings
+
+    @property
+    def changed(self) -> list[str]:
+        """The settings that differ from Connect's, secrets aside."""
+        old, new = self.before.settings, masked(self.settings)
+        return sorted(name for name in (old.keys() | new.keys()) - {"name"} if old.get(name) != new.get(name))
+
+    @property
+    def added_tables(self) -> list[str]:
+        """Tables that are new to a connector which has had its first snapshot."""
+        if self.connector.outbox or not self.before.settings:
+            return []
+        tables = zip(self.connector.tables, self.connector.sources, strict=True)
+        return [name for name, source in tables if not captures(self.before, source)]
+
+
+def connector_states(config: Config) -> list[ConnectorState]:
+    connect = Connect(config.connect)
+    return [connect.state(connector.name) for connector in connectors(config)]
+
+
+def captures(state: ConnectorState, table: tuple[str, str]) -> bool:
+    included = state.settings.get("table.include.list", ".*").split(",")
+    return any(re.fullmatch(regex.strip(), ".".join(table), re.IGNORECASE) for regex in included)
+
+
+def plan_create(postgres: psycopg.Connection, config: Config) -> list[Plan]:
+    """Changes nothing, and refuses what would make a connector that fails or misses changes."""
+    replication.require_logical_wal(postgres)
+    info = postgres.info
+    login = {"host": info.host, "port": str(info.port), "user": info.user, "dbname": info.dbname}
+    login |= {"password": info.password} | {k: v for k, v in info.get_parameters().items() if k == "sslmode"}
+    sources = [source for connector in connectors(config) for source in connector.sources]
+    replication.require_published(postgres, config.connect.publication, sources)
+    return [
+        Plan(connector, state, connector_settings(config, connector, login))
+        for connector, state in _own_connectors(postgres, config)
+    ]
+
+
+def create(postgres: psycopg.Connection, config: Config, plan: Plan) -> None:
+    """Returns once the connector runs and has its slot, so that every later change will be sent."""
+    connect, name, slot = Connect(config.connect), plan.connector.name, plan.connector.slot
+    if config.connect.format == "avro":
+        _set_compatibility(config, plan.connector)
+    # A slot has no confirmed position while its creation waits for open transactions.
+    reader = (
+        "SELECT active_pid FROM pg_replication_slots WHERE slot_name = %s AND confirmed_flush_lsn IS NOT NULL"
+    )
+    old_reader = postgres.execute(reader, [slot]).fetchone()
+    connect.put(name, plan.settings)
+    if plan.changed and plan.before.running and old_reader != (None,):
+        # Until the old task has gone, it would take a snapshot signal for a new table, and drop it.
+        _wait(lambda: postgres.execute(reader, [slot]).fetchone() != old_reader)
+    if plan.before.state == "FAILED":
+        connect.restart_failed(name)
+        _wait(lambda: connect.state(name).state != "FAILED", seconds=5)  # the old failure shows for a moment
+
+    def started() -> bool:
+        state = connect.state(name)
+        if state.state in ("FAILED", "PAUSED", "STOPPED"):
+            raise Unavailable(trouble(state))
+        return state.running and bool(postgres.execute(reader, [slot]).fetchone())
+
+    if not _wait(started):
+        raise Unavailable(
+            f"The connector {name} exists, but has no slot after {_WAIT_SECONDS} s. Postgres makes one only "
+            "when every open transaction has ended. Watch it with: brew-cdc connector status"
+        )
+
+
+def plan_delete(postgres: psycopg.Connection, config: Config) -> list[Connector]:
+    """Those of which a connector or a slot exists."""
+    slots = replication.slots(postgres)
+    own = _own_connectors(postgres, config)
+    return [connector for connector, state in own if state.settings or connector.slot in slots]
+
+
+def delete(postgres: psycopg.Connection, config: Config, connector: Connector) -> None:
+    """The connector goes last, so that a second try finds whatever a failed one left."""
+    connect = Connect(config.connect)
+
+    def stopped() -> bool:
+        slot = replication.slots(postgres).get(connector.slot)
+        return connect.state(connector.name).state in ("STOPPED", "MISSING") and not (slot and slot.active)
+
+    connect.stop(connector.name)
+    if not _wait(stopped):
+        raise Unavailable(f"The connector {connector.name} has not let go of its slot. Try again shortly.")
+    drop = "SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots WHERE slot_name = %s"
+    postgres.execute(drop, [connector.slot])
+    connect.forget_position(connector.name)
+    connect.delete(connector.name)
+
+
+def snapshot(postgres: psycopg.Connection, config: Config, table: str, *, dry_run: bool = False) -> str:
+    """`signal_snapshot`, refused where Connect is configured and shows that nobody would act on it."""
+    settings = config.table(table)
+    if config.connect.url and settings.envelope != "outbox":
+        state = Connect(config.connect).state(config.connect.name)
+        if not state.running:
+            raise Unavailable(trouble(state))
+        if (
+            not captures(state, settings.source_table(table))
+            or "signal.data.collection" not in state.settings
+        ):
+            raise BadUsage(
+                f"The connector {state.name} does not read {table} or the signal table. "
+                "Bring it up to date with: brew-cdc connector create"
+            )
+    return replication.signal_snapshot(postgres, config, table, dry_run=dry_run)
+
+
+def trouble(state: ConnectorState) -> str:
+    """Why a connector is not running, and the fix."""
+    match state.state:
+        case "MISSING":
+            return f"There is no connector {state.name}. Make it with: brew-cdc connector create"
+        case "FAILED":
+            return (
+                f"The connector {state.name} has failed ({state.failure}). Connect's log has the cause; "
+                "once that is mended, start it again with: brew-cdc connector create"
+            )
+        case "PAUSED" | "STOPPED":
+            return (
+                f"The connector {state.name} is {state.state.lower()}. "
+                f"Resume it through Connect's API: PUT /connectors/{state.name}/resume"
+            )
+    return f"The connector {state.name} is {state.state.lower()}. If that lasts, see Connect's log."
+
+
+def _own_connectors(postgres: psycopg.Connection, config: Config) -> list[tuple[Connector, ConnectorState]]:
+    """Names and slots have defaults, so a second config could otherwise take over those of the first."""
+    connect, database, slots = Connect(config.connect), postgres.info.dbname, replication.slots(postgres)
+    own = []
+    for connector in connectors(config):
+        state, slot = connect.state(connector.name), slots.get(connector.slot)
+        identity = {
+            "database.dbname": database,
+            "slot.name": connector.slot,
+            "topic.prefix": connector.topic_prefix,
+        }
+        for name, value in identity.items():
+            if state.settings and state.settings.get(name) != value:
+                raise BadUsage(
+                    f"A connector {connector.name} exists with {name} = {state.settings.get(name)}, not "
+                    f"{value}. If it is another source's, change connect.name; else make the config agree."
+                )
+        if slot and (slot.database != database or (slot.active and not state.settings)):
+            raise BadUsage(
+                f"The slot {slot.name} belongs to another reader, of the database {slot.database}. "
+                "Change connect.slot, or set connect.name to the connector that uses it."
+            )
+        own.append((connector, state))
+    return own
+
+
+def _set_compatibility(config: Config, connector: Connector) -> None:
+    """By subject, since the registry's global mode is other teams' too."""
+    registry, tables = Registry(config.registry), connector.tables.values()
+    known = {subject.rpartition("-")[0] for subject in registry.request("GET", "/subjects")}
+    topics = {table.topic for table in tables if table.topic}
+    topics |= {topic for topic in known if any(table.reads(topic) for table in tables)}
+    for subject in sorted(f"{topic}-{part}" for topic in topics for part in ("key", "value")):
+        mode = {"compatibility": config.registry.compatibility.upper()}
+        registry.request("PUT", f"/config/{quote(subject, safe='')}", mode)
+
+
+def _wait(done: Callable[[], bool], seconds: float = _WAIT_SECONDS) -> bool:
+    deadline = time.monotonic() + seconds
+    while not done():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True

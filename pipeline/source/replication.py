@@ -1,0 +1,85 @@
+"""What Debezium uses inside Postgres: replication slots, the publication and the signal table."""
+
+import json
+import re
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import psycopg
+from psycopg import sql
+
+from pipeline.config.settings import Config
+from pipeline.errors import BadUsage
+from pipeline.source.connector_settings import SourceTable, signal_table, table_regex
+
+
+@dataclass(frozen=True)
+class Slot:
+    name: str
+    database: str
+    active: bool
+    retained_bytes: int  # WAL that Postgres cannot remove until the slot's reader has confirmed it
+    lost: bool  # Postgres removed WAL that the slot still needed
+
+
+def slots(postgres: psycopg.Connection) -> dict[str, Slot]:
+    """Every logical slot of the server, by name: they share one namespace and one disk."""
+    rows = postgres.execute("""
+        SELECT slot_name, database, active,
+               coalesce(CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn()
+                             ELSE pg_current_wal_lsn() END - restart_lsn, 0)::bigint,
+               coalesce(wal_status = 'lost', false)
+        FROM pg_replication_slots WHERE slot_type = 'logical' ORDER BY slot_name
+    """)
+    return {row[0]: Slot(*row) for row in rows}
+
+
+def require_logical_wal(postgres: psycopg.Connection) -> None:
+    [(level,)] = postgres.execute("SHOW wal_level")
+    if level != "logical":
+        raise BadUsage(
+            f"Postgres has wal_level = {level}, and Debezium needs logical. "
+            "Run ALTER SYSTEM SET wal_level = logical; and restart Postgres."
+        )
+
+
+def require_published(postgres: psycopg.Connection, publication: str, tables: Iterable[SourceTable]) -> None:
+    """Debezium runs without complaint on a table that is not published, and sends none of its changes."""
+    published = postgres.execute(
+        "SELECT schemaname, tablename FROM pg_publication_tables WHERE pubname = %s", [publication]
+    ).fetchall()
+    missing = [sql.Identifier(*table).as_string(postgres) for table in tables if table not in published]
+    for name in missing:
+        if postgres.execute("SELECT to_regclass(%s)", [name]).fetchone() == (None,):
+            raise BadUsage(f"Postgres has no table {name}. Create it, or correct its name in the config.")
+    if missing:
+        quoted, names = sql.Identifier(publication).as_string(postgres), ", ".join(missing)
+        exists = postgres.execute("SELECT 1 FROM pg_publication WHERE pubname = %s", [publication]).fetchone()
+        fix = f"ALTER PUBLICATION {quoted} ADD" if exists else f"CREATE PUBLICATION {quoted} FOR"
+        raise BadUsage(f"Postgres does not publish {names}. As the tables' owner, run: {fix} TABLE {names};")
+
+
+def signal_snapshot(
+    postgres: psycopg.Connection, config: Config, table: str, *, dry_run: bool = False
+) -> str:
+    """Asks Debezium to send every row of a configured table again, while it goes on streaming.
+
+    Returns the signal's id. Debezium's notifications about this snapshot carry it, the last being COMPLETED.
+    """
+    settings = config.table(table)
+    if settings.envelope == "outbox":
+        raise BadUsage(f"{table} is an outbox, whose events are sent only once. Name a table of changes.")
+    source, signals = settings.source_table(table), signal_table(config)
+    if re.search(r"""[\s.'"`]""", "".join(source)):  # Debezium would ignore the signal, or fail on it
+        raise BadUsage(
+            f"Debezium takes no incremental snapshot of {table}, whose name in Postgres has a space, a dot "
+            "or a quote. Rename it, or get a full snapshot with `connector delete` and `connector create`."
+        )
+    require_published(postgres, config.connect.publication, [source, signals])
+    signal_id = str(uuid.uuid4())
+    if not dry_run:
+        request = json.dumps({"type": "incremental", "data-collections": [table_regex(source)]})
+        insert = sql.SQL("INSERT INTO {} VALUES (%s, 'execute-snapshot', %s)")
+        postgres.execute(insert.format(sql.Identifier(*signals)), [signal_id, request])
+    return signal_id
