@@ -25,6 +25,10 @@ class Halt(Problem):
         self.cure = cure
 
 
+class Fatal(Halt):
+    """A halt that concerns every table, so the worker exits."""
+
+
 class Unavailable(Problem):
     """A server cannot answer now. The worker waits and tries again; other commands give up."""
 

@@ -35,7 +35,7 @@ class Section(BaseModel):
 
 def flattened(table: dict[str, Any], leaf: str | None = None) -> dict[str, Any]:
     """Undoes what TOML makes of unquoted dotted keys. A table that holds the key `leaf` stays whole."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in table.items():
         if isinstance(value, dict) and leaf not in value:
             flat |= {f"{name}.{inner}": item for inner, item in flattened(value, leaf).items()}

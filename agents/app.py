@@ -1,0 +1,15 @@
+"""The app of `faust -A agents.app worker`. BREW_CDC_CONFIG names its config; the default is brew-cdc.toml."""
+
+import os
+import sys
+from pathlib import Path
+
+from agents.wiring import build_app
+from pipeline.config.load import load_config
+from pipeline.errors import Problem
+
+try:
+    app = build_app(load_config(Path(os.environ.get("BREW_CDC_CONFIG", "brew-cdc.toml"))))
+except Problem as problem:
+    print(f"brew-cdc: {problem}", file=sys.stderr)
+    sys.exit(problem.exit_code)

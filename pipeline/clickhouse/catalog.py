@@ -1,0 +1,46 @@
+"""Which stored table stands behind each view, and under which rules it was filled."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import literal
+from pipeline.rows.layout import Layout, merged
+
+
+class Generations(NamedTuple):
+    revision: int  # it rises with every change to the table's entry
+    layouts: list[Layout]  # oldest first
+
+    @property
+    def live(self) -> Layout | None:
+        return next((layout for layout in reversed(self.layouts) if layout.live), None)
+
+    @property
+    def shadow(self) -> Layout | None:
+        """What an unfinished rebuild is filling."""
+        return self.layouts[-1] if self.layouts and not self.layouts[-1].live else None
+
+
+def load(server: Server, table: str) -> Generations:
+    rows = server.query(
+        f"SELECT generation, layout FROM {server.cdc}.catalog WHERE table = {literal(table)} "
+        "ORDER BY generation, at, layout"
+    )
+    by_generation: dict[int, list[Layout]] = {}
+    for row in rows:
+        by_generation.setdefault(row["generation"], []).append(
+            msgspec.json.decode(row["layout"], type=Layout)
+        )
+    return Generations(len(rows), [merged(layouts) for layouts in by_generation.values()])
+
+
+def add(server: Server, layout: Layout) -> None:
+    row = {
+        "table": layout.table,
+        "generation": layout.generation,
+        "physical": layout.physical,
+        "live": layout.live,
+    }
+    server.insert("catalog", [row | {"layout": msgspec.json.encode(layout).decode()}])

@@ -1,0 +1,33 @@
+"""Halts and notices, stored with their cures so that `status` can show them with no worker running."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import literal
+
+WHOLE_TABLE = ("", -1)
+
+
+class Condition(NamedTuple):
+    table: str
+    topic: str
+    partition: int
+    kind: str
+    halted: bool
+    cause: str
+    cure: str
+
+
+def add(server: Server, conditions: Iterable[Condition]) -> None:
+    server.insert("conditions", [condition._asdict() | {"open": True} for condition in conditions])
+
+
+def open_conditions(server: Server, table: str | None = None) -> list[Condition]:
+    only = "" if table is None else f"AND table = {literal(table)}"
+    sql = f"SELECT {', '.join(Condition._fields)} FROM {server.cdc}.conditions FINAL WHERE open {only} ORDER BY ALL"
+    return [Condition(**row) for row in server.query(sql)]
+
+
+def close(server: Server, conditions: Iterable[Condition]) -> None:
+    server.insert("conditions", [condition._asdict() | {"open": False} for condition in conditions])

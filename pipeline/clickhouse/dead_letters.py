@@ -1,0 +1,52 @@
+"""Open dead letters: where each event is, and why it could not be used."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import literal
+from pipeline.rows.layout import Layout
+
+_PER_STATEMENT = 2000
+
+
+class DeadLetter(NamedTuple):
+    table: str
+    generation: int
+    topic: str
+    topic_id: str
+    partition: int
+    offset: int
+    column: str
+    reason: str
+
+
+def load(server: Server, layout: Layout) -> list[DeadLetter]:
+    rows = server.query(
+        f"SELECT {', '.join(f'`{name}`' for name in DeadLetter._fields)} FROM {server.cdc}.dead_letters FINAL "
+        f"WHERE {_of(layout)} ORDER BY ALL"
+    )
+    return [DeadLetter(**row) for row in rows]
+
+
+def add(server: Server, letters: Collection[DeadLetter]) -> None:
+    server.insert("dead_letters", [letter._asdict() for letter in letters])
+
+
+def remove(server: Server, layout: Layout, letters: Collection[DeadLetter]) -> None:
+    places = [f"({literal(letter.topic_id)}, {letter.partition}, {letter.offset})" for letter in letters]
+    for start in range(0, len(places), _PER_STATEMENT):
+        listed = ", ".join(places[start : start + _PER_STATEMENT])
+        _delete(server, f"{_of(layout)} AND (topic_id, partition, offset) IN ({listed})")
+
+
+def remove_all(server: Server, layout: Layout) -> None:
+    _delete(server, _of(layout))
+
+
+def _delete(server: Server, condition: str) -> None:
+    server.execute(f"ALTER TABLE {server.cdc}.dead_letters DELETE WHERE {condition}")
+
+
+def _of(layout: Layout) -> str:
+    return f"table = {literal(layout.table)} AND generation = {layout.generation}"

@@ -1,0 +1,68 @@
+"""Sorts ClickHouse's errors by what to do next. Their text is never passed on: it can quote a row."""
+
+import re
+
+from pipeline.config.settings import ClickHouseSettings
+from pipeline.errors import Fatal, Halt, Problem, Unavailable
+
+_LOGIN = {
+    "AUTHENTICATION_FAILED",
+    "REQUIRED_PASSWORD",
+    "WRONG_PASSWORD",
+    "UNKNOWN_USER",
+    "IP_ADDRESS_NOT_ALLOWED",
+}
+_NO_CLUSTER = {"CLUSTER_DOESNT_EXIST", "NO_ELEMENTS_IN_CONFIG"}
+_MISSING = {"UNKNOWN_TABLE", "UNKNOWN_DATABASE"}
+# The statement itself is refused. Any error not named in this file may pass, and is tried again.
+_REFUSED = {
+    "ALTER_OF_COLUMN_IS_FORBIDDEN",
+    "BAD_ARGUMENTS",
+    "CANNOT_CONVERT_TYPE",
+    "ILLEGAL_COLUMN",
+    "ILLEGAL_TYPE_OF_ARGUMENT",
+    "NOT_IMPLEMENTED",
+    "SUPPORT_IS_DISABLED",
+    "SYNTAX_ERROR",
+    "TYPE_MISMATCH",
+    "UNKNOWN_FUNCTION",
+    "UNKNOWN_SETTING",
+    "UNKNOWN_TYPE",
+    "VIOLATED_CONSTRAINT",
+}
+_GRANT = re.compile(r"necessary to have the grant ([A-Z][A-Z ,]*).*? ON (\S+?)\.? ")
+
+
+class Stale(Unavailable):
+    """What was read from ClickHouse no longer holds. Read it again, and go on."""
+
+
+class Missing(Unavailable):
+    """A table or database is not there."""
+
+
+def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
+    name: str | None = getattr(error, "name", None)
+    server = f"ClickHouse at {settings.url}"
+    if name == "FUNCTION_THROW_IF_VALUE_IS_NON_ZERO":
+        return Stale("The table's catalog entry, suppression list or ledger changed meanwhile. Try again.")
+    if name in _MISSING:
+        return Missing(f"{server} lacks a table of {settings.database}_cdc. `brew-cdc run` creates them.")
+    if name in _LOGIN:
+        cause = f"{server} refuses the login of {settings.user!r}."
+        return Fatal("clickhouse-access", cause, "Correct clickhouse.user and clickhouse.password.")
+    if name == "ACCESS_DENIED":
+        grant = _GRANT.search(str(error))
+        needed = f"the grant {grant[1].strip()} ON {grant[2]}" if grant else "a grant"
+        cause = f"The ClickHouse user {settings.user!r} lacks {needed}."
+        return Fatal("clickhouse-access", cause, "Give it the worker's role from sql/clickhouse/roles.sql.")
+    if name in _NO_CLUSTER:
+        cause = f"{server} has no cluster {settings.cluster!r}, or no Keeper or macros for it."
+        return Fatal("clickhouse-access", cause, "Correct clickhouse.cluster, or the server's config.")
+    if "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__cause__}":
+        cause = f"The certificate of {server} is not trusted."
+        return Fatal("clickhouse-access", cause, "Set clickhouse.ca_file to its CA.")
+    if name in _REFUSED:
+        cure = "Its system.query_log has the details. Undo any change made to the table by hand, and restart."
+        return Halt("clickhouse-refused", f"{server} refuses a statement with {name}.", cure)
+    return Unavailable(f"{server} answers {name}." if name else f"{server} does not answer.")

@@ -1,0 +1,100 @@
+"""The ledger of stored offsets, and the marks that fix each offset's version."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import literal
+from pipeline.events.order import Mark
+from pipeline.rows.transform import Partition
+
+Place = tuple[str, int]  # topic id and partition
+
+
+class Progress(NamedTuple):
+    """What the ledger says of one partition."""
+
+    last_pass: int
+    next_offset: int  # of the last pass
+    furthest: int  # the highest offset of any pass
+    epoch: int
+    high: int
+
+
+class Ledger:
+    """One group's work on one stored table. A re-created topic or table has another id, and so none."""
+
+    def __init__(self, server: Server, group: str, table: str, table_id: str) -> None:
+        self._server = server
+        self._owner = {"group": group, "table": table, "table_id": table_id}
+        mine = " AND ".join(f"`{name}` = {literal(value)}" for name, value in self._owner.items())
+        self._rows = f"{server.cdc}.processed_offsets WHERE {mine}"
+
+    def progress(self) -> dict[Place, Progress]:
+        rows = self._server.query(
+            "SELECT topic_id, partition, max((pass, last_offset + 1)) AS last, max(last_offset) AS furthest, "
+            f"max((epoch, high)) AS reached FROM {self._rows} GROUP BY topic_id, partition"
+        )
+        return {
+            (row["topic_id"], row["partition"]): Progress(
+                row["last"][0], row["last"][1], row["furthest"], row["reached"][0], row["reached"][1]
+            )
+            for row in rows
+        }
+
+    def row(self, partition: Partition, pass_: int, offsets: range, **more: Any) -> dict[str, Any]:
+        place = {"topic": partition.topic, "topic_id": partition.topic_id, "partition": partition.number}
+        span = {"pass": pass_, "first_offset": offsets.start, "last_offset": offsets.stop - 1}
+        return self._owner | place | span | {"outcome": "applied"} | more
+
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        self._server.insert("processed_offsets", rows)
+
+    def holds(self, reached: Iterable[tuple[Partition, int, int]]) -> str:
+        """A condition: each (partition, pass, next offset) is still recorded. A restore from backup breaks it."""
+        each = [
+            f"(topic_id = {literal(partition.topic_id)} AND partition = {partition.number} "
+            f"AND pass = {pass_} AND last_offset >= {offset - 1})"
+            for partition, pass_, offset in reached
+        ]
+        found = f"SELECT uniqExact(topic_id, partition) FROM {self._rows} AND ({' OR '.join(each)})"
+        return f"({found}) = {len(each)}" if each else "1"
+
+
+def epochs(server: Server, table: str) -> dict[Place, int]:
+    """The latest epoch of each partition that the table has ever read."""
+    rows = server.query(
+        f"SELECT topic_id, partition, max(epoch) AS latest FROM {server.cdc}.version_marks "
+        f"WHERE table = {literal(table)} GROUP BY topic_id, partition"
+    )
+    return {(row["topic_id"], row["partition"]): row["latest"] for row in rows}
+
+
+def marks_from(server: Server, table: str, starts: dict[Place, int]) -> dict[Place, list[Mark]]:
+    """For each partition, the mark in force at its start and those after it, the nearest last."""
+    marks: dict[Place, list[Mark]] = {place: [] for place in starts}
+    if starts:
+        names = ", ".join(literal(f"{topic_id}/{number}") for topic_id, number in starts)
+        rows = server.query(
+            f"WITH transform(concat(topic_id, '/', toString(partition)), [{names}], "
+            f"CAST({list(starts.values())} AS Array(Int64)), toInt64(-1)) AS start "
+            "SELECT topic_id, partition, greatest(offset, start) AS since, max((epoch, floor)) AS mark "
+            f"FROM {server.cdc}.version_marks WHERE table = {literal(table)} AND start >= 0 "
+            "GROUP BY topic_id, partition, since ORDER BY since DESC"
+        )
+        for row in rows:
+            marks[row["topic_id"], row["partition"]].append(Mark(row["since"], *row["mark"]))
+    return marks
+
+
+def add_marks(server: Server, table: str, marks: Iterable[tuple[Partition, Mark]]) -> None:
+    rows = [
+        {"table": table, "topic_id": partition.topic_id, "partition": partition.number} | mark._asdict()
+        for partition, mark in marks
+    ]
+    server.insert("version_marks", rows)
+
+
+def moment(microseconds: int) -> str:
+    """For a DateTime64(6) column. A Unix time reads the same in every time zone."""
+    return f"{microseconds // 10**6:010}.{microseconds % 10**6:06}"

@@ -1,0 +1,66 @@
+"""Makes deletes physical: merges away what markers and truncates only hide, and expires history."""
+
+import logging
+
+from pipeline.clickhouse import conditions, tables, views
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import identifiers, literal
+from pipeline.config.settings import Config
+from pipeline.rows.layout import Layout
+
+log = logging.getLogger(__name__)
+
+PURGED = "purged"
+
+
+def purge_if_due(server: Server, config: Config, layout: Layout) -> bool:
+    """Twice in `purge_hours`, which leaves the other half for the merge and for old parts to leave the disk."""
+    table = literal(layout.table)
+    age = server.value(
+        f"SELECT dateDiff('millisecond', greatest("
+        f"(SELECT min(at) FROM {server.cdc}.catalog WHERE table = {table}), "
+        f"(SELECT max(at) FROM {server.cdc}.conditions WHERE table = {table} AND kind = '{PURGED}')), now64(6))"
+    )
+    if age < config.privacy.purge_hours * 3_600_000 / 2:
+        return False
+    began = server.value("SELECT toString(now64(6, 'UTC'))")
+    _purge(server, config, layout)
+    done = conditions.Condition(layout.table, *conditions.WHOLE_TABLE, PURGED, False, "", "")
+    server.insert("conditions", [done._asdict() | {"open": False, "at": began}])
+    log.info("%s: deleted rows are purged", layout.table)
+    return True
+
+
+def _purge(server: Server, config: Config, layout: Layout) -> None:
+    rows, key = server.table(layout.physical), identifiers(layout.key)
+    place = "(toUInt64(bitShiftRight(_version, 192)), _lsn)"
+    epoch, lsn = server.value(
+        f"SELECT max((epoch, lsn)) FROM {server.cdc}.truncations WHERE physical = {literal(layout.physical)}"
+    )
+    if lsn:
+        _delete_any(server, rows, f"{place} < ({epoch}, {lsn})")
+    # A moved row has served once the create that it waited for, or anything later, is stored.
+    moved = server.table(layout.physical + tables.MOVED)
+    served = (
+        f"SELECT {key}, _version FROM {moved} INNER JOIN (SELECT {key}, max({place}) AS _reached FROM {rows} "
+        f"WHERE ({key}) IN (SELECT {key} FROM {moved}) GROUP BY {key}) AS _stored "
+        f"USING ({key}) WHERE {place} <= _reached"
+    )
+    _delete_any(server, moved, f"({key}, _version) IN ({served}) OR {place} < ({epoch}, {lsn})")
+    if layout.history:
+        days = config.tables[layout.table].history_days
+        oldest = f"toDateTime64({server.value('SELECT toUnixTimestamp(now())') - days * 86400}, 6)"
+        ended = (
+            f"SELECT {key}, _epoch, _lsn, _op FROM ({views.history_rows(server, layout)}) "
+            f"WHERE _to < {oldest} OR (_deleted AND _from < {oldest})"
+        )
+        _delete_any(
+            server, server.table(layout.physical + tables.HISTORY), f"({key}, _epoch, _lsn, _op) IN ({ended})"
+        )
+    server.execute(f"OPTIMIZE TABLE {rows} FINAL", optimize_skip_merged_partitions=1)
+
+
+def _delete_any(server: Server, table: str, condition: str) -> None:
+    """A mutation rewrites parts even where it finds nothing, so look first."""
+    if server.query(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1"):
+        server.execute(f"ALTER TABLE {table} DELETE WHERE {condition}")

@@ -1,0 +1,155 @@
+"""The connection to ClickHouse. Threads may share it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import clickhouse_connect
+import msgspec
+import pyarrow as pa
+import urllib3
+from clickhouse_connect.driver.client import Client
+from clickhouse_connect.driver.exceptions import ClickHouseError
+from clickhouse_connect.driver.external import ExternalData
+
+from pipeline.clickhouse.failures import Stale, sorted_failure
+from pipeline.clickhouse.sql import identifier, templates
+from pipeline.config.settings import ClickHouseSettings
+from pipeline.errors import Fatal
+from pipeline.types.temporal import Calendar
+
+OLDEST_VERSION = "25.8"
+
+# What the guarantees rely on, whatever the server's or the user's defaults. A server gets those that it has.
+_SETTINGS = {
+    "async_insert": 0,
+    "insert_deduplicate": 0,  # it would swallow a replayed block
+    "deduplicate_insert": "disable",
+    "deduplicate_insert_select": "disable",
+    "enable_time_time64_type": 1,
+    "input_format_null_as_default": 1,
+    "output_format_json_quote_64bit_integers": 0,
+    "output_format_arrow_string_as_string": 0,
+    "use_query_cache": 0,
+    "mutations_sync": 2,
+    "alter_sync": 2,
+    "allow_nondeterministic_mutations": 1,  # they take their keys from a subquery
+    "wait_end_of_query": 1,  # else an error after the first bytes looks like a short answer
+}
+# The ledger and the TOAST look-up must read what any replica has acknowledged.
+_CLUSTER_SETTINGS = {"insert_quorum": "auto", "insert_quorum_parallel": 0, "select_sequential_consistency": 1}
+_DURABLE = "fsync_after_insert = 1"
+
+
+class Server:
+    def __init__(self, settings: ClickHouseSettings) -> None:
+        self.settings = settings
+        self.database = settings.database
+        self.cdc_database = f"{settings.database}_cdc"
+        self.cdc = identifier(self.cdc_database)
+        self.on_cluster = f"ON CLUSTER {identifier(settings.cluster)}" if settings.cluster else ""
+        self._connection: tuple[Client, dict[str, Any]] | None = None
+
+    def table(self, name: str) -> str:
+        """The quoted name of a table behind the views."""
+        return f"{self.cdc}.{identifier(name)}"
+
+    def view(self, name: str) -> str:
+        return f"{identifier(self.database)}.{identifier(name)}"
+
+    def statements(self, file: str, **names: str) -> list[str]:
+        """A file of sql/clickhouse, with `names` filled in as they are: quote them first."""
+        common = {
+            "database": identifier(self.database),
+            "cdc": self.cdc,
+            "on_cluster": self.on_cluster,
+            "replicated": "Replicated" if self.settings.cluster else "",
+            "durable": _DURABLE,
+        }
+        return [template.substitute(common | names) for template in templates(file)]
+
+    def run_file(self, file: str, **names: str) -> None:
+        for statement in self.statements(file, **names):
+            self.execute(statement)
+
+    def execute(self, sql: str, data: bytes | None = None, **settings: Any) -> None:
+        with self._connected() as (client, defaults):
+            client.command(sql, data=data, settings=defaults | settings)
+
+    def query(self, sql: str) -> list[dict[str, Any]]:
+        with self._connected() as (client, settings):
+            lines = client.raw_query(sql, fmt="JSONEachRow", settings=settings)
+        return msgspec.json.Decoder().decode_lines(lines)
+
+    def value(self, sql: str) -> Any:
+        (row,) = self.query(sql)
+        (value,) = row.values()
+        return value
+
+    def insert(self, table: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        if rows:
+            sql = f"INSERT INTO {self.table(table)} FORMAT JSONEachRow"
+            self.execute(sql, msgspec.json.Encoder().encode_lines(rows))
+
+    def insert_arrow(self, sql: str, rows: pa.Table) -> None:
+        self.execute(f"{sql} FORMAT ArrowStream", _stream(rows))
+
+    def query_arrow(self, sql: str, given: pa.Table | None = None, structure: str = "") -> pa.Table:
+        """`given` is the table `_given` for this query. Unlike the query's text, it is not logged."""
+        external = None
+        if given is not None:
+            external = ExternalData(
+                file_name="_given", data=_stream(given), fmt="ArrowStream", structure=structure
+            )
+        with self._connected() as (client, settings):
+            stream = client.raw_query(sql, fmt="ArrowStream", settings=settings, external_data=external)
+        return pa.ipc.open_stream(stream).read_all()
+
+    @cached_property
+    def calendar(self) -> Calendar:
+        wide = self.value("SELECT toString(toDate32('0001-01-01')) = '0001-01-01'")
+        return Calendar() if wide else Calendar(1900, 2299)
+
+    @contextmanager
+    def _connected(self) -> Iterator[tuple[Client, dict[str, Any]]]:
+        try:
+            connection = self._connection = self._connection or self._connect()
+            yield connection
+        except (ClickHouseError, urllib3.exceptions.HTTPError, OSError) as error:
+            failure = sorted_failure(error, self.settings)
+            if not isinstance(failure, Stale):
+                self._connection = None  # the server may come back as another version, or with other limits
+            raise failure from None
+
+    def _connect(self) -> tuple[Client, dict[str, Any]]:
+        address = urllib3.util.parse_url(self.settings.url)
+        client = clickhouse_connect.get_client(
+            interface=address.scheme,
+            host=address.host,
+            port=address.port or (443 if address.scheme == "https" else 80),
+            proxy_path=address.path or "",
+            username=self.settings.user,
+            password=self.settings.password.get_secret_value(),
+            ca_cert=self.settings.ca_file and str(self.settings.ca_file),
+            autogenerate_session_id=False,
+            compress=False,
+            client_name="brew-cdc",
+            connect_timeout=5,
+            send_receive_timeout=self.settings.timeout_seconds,
+            query_retries=0,
+        )
+        if not client.min_version(OLDEST_VERSION):
+            cause = f"ClickHouse {client.server_version} is too old."
+            raise Fatal("clickhouse-access", cause, f"Upgrade it to {OLDEST_VERSION} or later.")
+        wanted: dict[str, Any] = _SETTINGS | (_CLUSTER_SETTINGS if self.settings.cluster else {})
+        known = client.server_settings.keys() | {"wait_end_of_query"}
+        return client, {name: value for name, value in wanted.items() if name in known}
+
+
+def _stream(rows: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, rows.schema) as writer:
+        writer.write_table(rows)
+    data: bytes = sink.getvalue().to_pybytes()
+    return data

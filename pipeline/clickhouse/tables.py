@@ -1,0 +1,62 @@
+"""Makes the stored tables match a layout."""
+
+import uuid
+
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import identifier, identifiers, literal, literals
+from pipeline.errors import Halt
+from pipeline.rows.layout import Layout
+
+OURS = "brew-cdc "  # how the comment of each table and view of ours begins
+MOVED, HISTORY = "__moved", "__history"
+
+
+def family(layout: Layout) -> list[str]:
+    """The tables that hold a layout's columns: its rows, the values of rows changing key, and its history."""
+    return [
+        layout.physical + suffix for suffix in ("", MOVED, HISTORY) if layout.history or suffix != HISTORY
+    ]
+
+
+def comments(server: Server, database: str, names: list[str]) -> dict[str, str]:
+    """Of those tables and views that exist. Halts rather than touch one that brew-cdc did not make."""
+    rows = server.query(
+        f"SELECT name, comment FROM system.tables WHERE database = {literal(database)} AND name IN ({literals(names)})"
+    )
+    for row in rows:
+        if not row["comment"].startswith(OURS):
+            cause = f"{database}.{row['name']} exists, and brew-cdc did not make it."
+            raise Halt("name-taken", cause, "Rename or drop it, or use another clickhouse.database.")
+    return {row["name"]: row["comment"].removeprefix(OURS) for row in rows}
+
+
+def reconcile(server: Server, layout: Layout) -> str:
+    """Creates and widens what is needed, and returns the identity of the table of rows."""
+    names = family(layout)
+    types = {column.physical: layout.clickhouse_type(column) for column in layout.columns}
+    existing = comments(server, server.cdc_database, names)
+    for name in names:
+        if name not in existing:
+            server.run_file(
+                "history_table.sql" if name.endswith(HISTORY) else "table.sql",
+                name=server.table(name),
+                columns=", ".join(f"{identifier(column)} {kind}" for column, kind in types.items()),
+                key=identifiers(layout.key),
+                comment=literal(OURS + uuid.uuid4().hex),
+            )
+    found = server.query(
+        "SELECT table, name, type FROM system.columns "
+        f"WHERE database = {literal(server.cdc_database)} AND table IN ({literals(names)})"
+    )
+    for name in names:
+        stored = {row["name"]: row["type"] for row in found if row["table"] == name}
+        changes = [
+            f"{'MODIFY COLUMN' if column in stored else 'ADD COLUMN IF NOT EXISTS'} {identifier(column)} {kind}"
+            for column, kind in types.items()
+            if stored.get(column) != kind
+        ]
+        if changes:
+            server.run_file("columns.sql", name=server.table(name), changes=", ".join(changes))
+    return existing.get(layout.physical) or comments(server, server.cdc_database, names).get(
+        layout.physical, ""
+    )

@@ -1,0 +1,147 @@
+"""An opened table: rows are written to it and looked up in it."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from pipeline.clickhouse import catalog, suppressed, tables, views
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import identifier, identifiers, literal
+from pipeline.config.settings import Config
+from pipeline.errors import Halt
+from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
+from pipeline.privacy.suppression import Suppression
+from pipeline.rows import toast
+from pipeline.rows.arrow import VERSION, row_schema, rows_of
+from pipeline.rows.layout import Layout, configured, new_layout
+from pipeline.rows.plan import Policy
+
+_PACKED = " + ".join(
+    f"bitShiftLeft(toUInt256({part}), {192 - 64 * place})" for place, part in enumerate(VERSION)
+)
+_UNPACKED = ", ".join(
+    f"toUInt64(bitShiftRight(_version, {192 - 64 * place})) AS {part}" for place, part in enumerate(VERSION)
+)
+_SENT = {**dict.fromkeys((*VERSION, "_lsn"), "UInt64"), "_deleted": "UInt8"}
+_SENT_FOR_HISTORY = {"_op": "String", "_changed_at": "Int64", "_unknown": "Array(Nullable(String))"}
+_FOR_HISTORY = {
+    "_epoch": "_epoch",
+    "_op": "_op",
+    "_changed_at": "fromUnixTimestamp64Micro(_changed_at, 'UTC')",
+    # The first arrival wins, and a replay that no longer knows a TOAST value loses to one that did.
+    "_rank": f"bitNot({_PACKED} + notEmpty(_unknown))",
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    server: Server
+    policy: Policy
+    id: str  # empty until the table exists
+    revision: int
+    suppressed: int
+
+    @property
+    def layout(self) -> Layout:
+        return self.policy.layout
+
+    def unchanged(self) -> str:
+        """A condition that holds while nothing has been rebuilt, added or forgotten since this was opened."""
+        entries = f"SELECT count() FROM {self.server.cdc}.catalog WHERE table = {literal(self.layout.table)}"
+        forgotten = f"SELECT count() FROM {self.server.cdc}.suppressed"
+        return f"({entries}) = {self.revision} AND ({forgotten}) = {self.suppressed}"
+
+    def insert(self, rows: pa.Table, fence: str, suffix: str = "") -> None:
+        """The server checks `fence` as the insert begins, and raises Stale if it is false.
+
+        So however long a worker was frozen, it cannot write what a later erasure or rebuild forbids.
+        """
+        history = suffix == tables.HISTORY
+        sent = self._transport_types() | _SENT | (_SENT_FOR_HISTORY if history else {})
+        stored = {column.physical: identifier(column.physical) for column in self.layout.columns}
+        stored |= {"_version": _PACKED, "_deleted": "_deleted", "_lsn": "_lsn"} | (
+            _FOR_HISTORY if history else {}
+        )
+        self.server.insert_arrow(
+            f"INSERT INTO {self.server.table(self.layout.physical + suffix)} ({identifiers(stored)}) "
+            f"SELECT {', '.join(stored.values())} FROM input({literal(_structure(sent))}) "
+            f"WHERE throwIf(NOT ({fence})) = 0",
+            rows.select(list(sent)),
+        )
+
+    def look_up(self, keys: pa.Table) -> pa.Table:
+        """In one query, these keys' current rows and the values on their way to them."""
+        parts = [
+            f"SELECT {self.selection()}, {literal(op)} AS _op FROM (SELECT * FROM "
+            f"{self.server.table(self.layout.physical + suffix)} FINAL WHERE {self.among_given()}) AS _row"
+            for suffix, op in (("", toast.STORED), (tables.MOVED, toast.MOVED))
+        ]
+        return self.read(" UNION ALL ".join(parts), keys)
+
+    def selection(self) -> str:
+        """What `read` expects a query to select, from a subquery named _row."""
+        types = self._transport_types()
+        columns = (
+            f"CAST(_row.{identifier(name)} AS {kind}) AS {identifier(name)}" for name, kind in types.items()
+        )
+        return f"{', '.join(columns)}, {_UNPACKED}, _lsn, _deleted"
+
+    def among_given(self) -> str:
+        """A condition: the row's key is one of those given to `read`."""
+        types = {column.physical: self.layout.clickhouse_type(column) for column in self.layout.columns}
+        given = ", ".join(f"CAST(k{place} AS {types[name]})" for place, name in enumerate(self.layout.key))
+        return f"({identifiers(self.layout.key)}) IN (SELECT {given} FROM _given)"
+
+    def read(self, sql: str, keys: pa.Table | None = None) -> pa.Table:
+        """Stored rows, in the form in which they were written."""
+        types = self._transport_types()
+        structure = {f"k{place}": types[name] for place, name in enumerate(self.layout.key)}
+        given = None if keys is None else keys.select(self.layout.key).rename_columns(list(structure))
+        found = self.server.query_arrow(sql, given, ", ".join(map(" ".join, structure.items())))
+        schema = row_schema(self.layout)
+        columns = {name: found[name].cast(schema.field(name).type) for name in found.column_names}
+        return rows_of(schema, len(found), columns)
+
+    def _transport_types(self) -> dict[str, str]:
+        types = {column.physical: self.layout.clickhouse_type(column) for column in self.layout.columns}
+        return {
+            name: kind.replace("UUID", "String").replace("Time64(6)", "String")
+            for name, kind in types.items()
+        }
+
+
+def _structure(types: dict[str, str]) -> str:
+    return ", ".join(f"{identifier(name)} {kind}" for name, kind in types.items())
+
+
+def open_target(
+    server: Server, config: Config, name: str, *, shadow: bool = False, create: bool = True
+) -> Target:
+    """Brings the table and its views in line with the config, unless told not to `create`. May raise Halt."""
+    table, pseudonym = config.table(name), pseudonymizer(config.secret())
+    history = table.history
+    while True:
+        # Views first: a rebuild changes the catalog and then them, so this never puts an older one back.
+        digests = tables.comments(server, server.database, views.view_names(name, history))
+        generations = catalog.load(server, name)
+        stored = generations.shadow if shadow else generations.live
+        if stored is None and (shadow or not create):
+            raise Halt("not-stored", f"ClickHouse has no such table for {name}.", "Run `brew-cdc run` first.")
+        layout = configured(stored or new_layout(name, table), table, fingerprint(pseudonym))
+        history = layout.history
+        if stored and not create:
+            layout = stored
+            identity = tables.comments(server, server.cdc_database, [layout.physical]).get(
+                layout.physical, ""
+            )
+        elif layout != stored:
+            catalog.add(server, layout)
+            continue
+        else:
+            identity = tables.reconcile(server, layout) if layout.ready else ""
+            if identity and layout.live and views.publish(server, layout, digests):
+                continue
+        entries = suppressed.load(server)
+        suppression = Suppression(suppressed.key(server, config) if entries else "", entries)
+        policy = Policy(layout, pseudonym, server.calendar, suppression, suppression.checks(config, name))
+        return Target(server, policy, identity, generations.revision, len(entries))

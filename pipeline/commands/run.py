@@ -1,0 +1,40 @@
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+
+@click.command("run")
+@options.config
+@click.option("--until-idle", is_flag=True, help="Exit once every partition is read to its end and written.")
+@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False))
+@click.option("--log-format", type=click.Choice(["text", "json"], case_sensitive=False))
+@options.dry_run
+def command(
+    config_path: Path, until_idle: bool, log_level: str | None, log_format: str | None, dry_run: bool
+) -> None:
+    """Start the worker. It creates what it needs in ClickHouse.
+
+    SIGTERM and Ctrl-C make it store what it has read, commit, and exit 0.
+
+    \b
+    Examples:
+      brew-cdc run
+      brew-cdc run --until-idle
+      brew-cdc run --config prod.toml --log-format json
+    """
+    from pipeline.config.load import load_config
+
+    config = load_config(config_path)
+    if dry_run:
+        config.secret()
+        for name, table in config.tables.items():
+            click.echo(f"Would copy {table.stream} into {config.clickhouse.database}.{name}.")
+        return
+    from agents.wiring import run
+
+    log = config.log.model_copy(
+        update={"level": log_level or config.log.level, "format": log_format or config.log.format}
+    )
+    run(config.model_copy(update={"log": log}), until_idle=until_idle)

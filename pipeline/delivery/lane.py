@@ -1,0 +1,188 @@
+"""One table's life in a worker: open, waiting to retry, or halted. No exception gets past it."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from pipeline import metrics
+from pipeline.clickhouse import catalog, conditions
+from pipeline.clickhouse.conditions import Condition
+from pipeline.clickhouse.failures import Missing, Stale
+from pipeline.clickhouse.target import open_target
+from pipeline.delivery.batch import Batch
+from pipeline.delivery.context import Context
+from pipeline.delivery.cursor import Cursor
+from pipeline.delivery.member import Share
+from pipeline.delivery.session import Prepared, Session
+from pipeline.errors import Fatal, Halt, Unavailable, without_message
+from pipeline.rows.transform import Evolved, Partition
+
+log = logging.getLogger(__name__)
+
+_LONGEST_WAIT = 10
+_CRASHES_BEFORE_HALT = 3
+
+
+@dataclass(eq=False)
+class Opening:
+    """One attempt at serving a table's partitions. When it has ended, its batches are dropped."""
+
+    share: Share
+    partitions: list[Partition]
+    session: Session | None = None
+    halt: Halt | None = None  # why there is no session
+    revision: int = 0  # of the catalog entry that the halt concerns
+    ended: bool = False
+    reported: set[tuple[str, int]] = field(default_factory=set)
+
+    @property
+    def cursors(self) -> list[Cursor]:
+        return list(self.session.cursors.values()) if self.session and not self.ended else []
+
+    @property
+    def halts(self) -> dict[tuple[str, int], Halt]:
+        whole = {conditions.WHOLE_TABLE: self.halt} if self.halt else {}
+        return whole | {(c.partition.topic, c.partition.number): c.halt for c in self.cursors if c.halt}
+
+
+@dataclass(eq=False)
+class Work:
+    """A batch on its way through the table's agent."""
+
+    opening: Opening
+    batch: Batch
+    prepared: Prepared | None = None
+    done: bool = False
+
+
+class Lane:
+    def __init__(self, name: str, context: Context) -> None:
+        self.name = name
+        self.opening = Opening(Share(), [], ended=True)
+        self.retry_at = 0.0
+        self.trouble = ""  # why it is waiting
+        self._context = context
+        self._failures = self._crashes = 0
+        self._pending_halt: Halt | None = None
+        self._named: set[str] = set()
+
+    def open(self, share: Share, partitions: list[Partition]) -> None:
+        context, opening = self._context, Opening(share, partitions)
+        with self._guarded(opening):
+            try:
+                opening.revision = catalog.load(context.server, self.name).revision
+                halt, self._pending_halt = self._pending_halt, None
+                if halt:
+                    raise halt
+                target = open_target(context.server, context.config, self.name)
+                commits = context.cluster.commits(partitions)
+                session = Session(
+                    context.config, target, context.writers, context.cluster, partitions, commits
+                )
+                # A hole on one partition makes the others' rows no more use than its own.
+                if lost := next((cursor.halt for cursor in session.cursors.values() if cursor.halt), None):
+                    others = [c.halt.cause for c in session.cursors.values() if c.halt and c.halt is not lost]
+                    raise Halt(lost.kind, " ".join([lost.cause, *others[:10]]), lost.cure)
+                opening.session = session
+            except Fatal:
+                raise
+            except Halt as halt:
+                opening.halt = halt
+            self._close_earlier_halts(opening)
+            self.report_halts(opening)
+            if not partitions or all(cursor.stored >= cursor.end for cursor in opening.cursors):
+                self._recovered()
+        self.opening = opening
+
+    def prepare(self, work: Work) -> None:
+        with self._guarded(work.opening):
+            if work.opening.session and not work.opening.ended:
+                work.prepared = work.opening.session.prepare(work.batch)
+
+    def store(self, work: Work) -> None:
+        with self._guarded(work.opening):
+            if work.prepared and work.opening.session and not work.opening.ended:
+                work.opening.session.store(work.prepared)
+                self._name_unlisted(work.prepared)
+                self.report_halts(work.opening)
+                self._recovered()
+        work.prepared, work.done = None, True
+
+    def end(self, opening: Opening) -> None:
+        opening.ended = True
+        self._context.wake_watcher.set()
+
+    def retry_later(self, opening: Opening, trouble: str) -> None:
+        wait = min(0.25 * 2 ** min(self._failures, 10), _LONGEST_WAIT)
+        self._failures += 1
+        self.retry_at = time.monotonic() + wait
+        metrics.RETRIES.labels(self.name).inc()
+        if trouble != self.trouble or self._failures % 30 == 0:
+            log.warning("%s: %s Trying again until it works.", self.name, trouble)
+        self.trouble = trouble
+        self.end(opening)
+
+    def report_halts(self, opening: Opening) -> None:
+        new = {place: halt for place, halt in opening.halts.items() if place not in opening.reported}
+        for text in dict.fromkeys(f"[{halt.kind}] {halt}" for halt in new.values()):
+            log.error("%s is halted: %s", self.name, text)
+        halts = (Condition(self.name, *place, h.kind, True, h.cause, h.cure) for place, h in new.items())
+        conditions.add(self._context.server, halts)
+        opening.reported |= new.keys()
+
+    def _close_earlier_halts(self, opening: Opening) -> None:
+        """A halt of these partitions is tried afresh, and is stored again if its cause is still there."""
+        if not opening.partitions:  # a worker with no share of the table cannot tell
+            return
+        mine = {
+            conditions.WHOLE_TABLE,
+            *((partition.topic, partition.number) for partition in opening.partitions),
+        }
+        earlier = conditions.open_conditions(self._context.server, self.name)
+        conditions.close(
+            self._context.server, (c for c in earlier if c.halted and (c.topic, c.partition) in mine)
+        )
+
+    def _name_unlisted(self, prepared: Prepared) -> None:
+        kept = self._context.config.tables[self.name].unlisted == "keep"
+        for result in prepared.results.values():
+            for column in sorted(result.unlisted.keys() - self._named):
+                fate = 'is copied as it is, since unlisted = "keep"' if kept else "is left out"
+                log.warning("%s: column %r has no rule, and %s", self.name, column, fate)
+                self._named.add(column)
+
+    def _recovered(self) -> None:
+        if self.trouble:
+            log.info("%s: working again", self.name)
+        self.trouble, self._failures, self._crashes = "", 0, 0
+
+    @contextmanager
+    def _guarded(self, opening: Opening) -> Iterator[None]:
+        """Faust would log an exception's message and go on with the next batch: a leak, and a loss."""
+        try:
+            try:
+                yield
+            except Evolved as evolved:
+                catalog.add(self._context.server, evolved.layout)
+                log.debug("%s: its events have a new shape", self.name)
+                self.end(opening)
+        except Stale:
+            self.end(opening)
+        except Unavailable as unavailable:
+            if isinstance(unavailable, Missing):
+                self._context.migrated = False
+            self.retry_later(opening, str(unavailable))
+        except Fatal as fatal:
+            self._context.fail(fatal)
+            self.end(opening)
+        except Halt as halt:
+            self._pending_halt = halt
+            self.end(opening)
+        except Exception as error:
+            self._crashes += 1
+            cause = f"Internal error: {without_message(error)}."
+            if self._crashes >= _CRASHES_BEFORE_HALT:
+                self._pending_halt = Halt("internal-error", cause, "Nothing is lost. Please report it.")
+            self.retry_later(opening, cause)

@@ -1,0 +1,94 @@
+"""Reads partitions from exact offsets. It is no member of the group, so it can wait as long as it must."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from confluent_kafka import KafkaError, Message, TopicPartition
+
+from pipeline.config.settings import KafkaSettings
+from pipeline.delivery.kafka import assignment, denial, new_consumer
+from pipeline.rows.transform import Partition
+
+log = logging.getLogger(__name__)
+
+_MOST = 10_000
+_OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
+
+
+class Run(NamedTuple):
+    """Records that follow each other in one partition."""
+
+    partition: Partition
+    messages: list[Message]
+    next_offset: int
+    at_end: bool = False
+    lost: bool = False  # the broker no longer has the offset that comes next
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.messages)) + _OVERHEAD * len(self.messages)
+
+
+class Reader:
+    def __init__(self, settings: KafkaSettings, most: int = _MOST) -> None:
+        self._most = min(most, _MOST)
+        self._settings = settings
+        self._consumer = new_consumer(settings, **{"enable.auto.offset.store": False})
+        self._reading: dict[tuple[Any, Any], Partition] = {}
+
+    def start(self, offsets: dict[Partition, int]) -> None:
+        if offsets:
+            self._consumer.incremental_assign([assignment(*each) for each in offsets.items()])
+            self._reading |= {(partition.topic, partition.number): partition for partition in offsets}
+
+    def stop(self, partitions: Iterable[Partition]) -> None:
+        """What was fetched ahead for them is dropped."""
+        stopped = [p for p in partitions if self._reading.pop((p.topic, p.number), None)]
+        if stopped:
+            self._consumer.incremental_unassign([assignment(partition) for partition in stopped])
+
+    def read(self, seconds: float) -> Iterator[Run]:
+        """What has been fetched, or the first thing to come in that time."""
+        # With a timeout, consume() would go on collecting, and large records could fill the memory.
+        messages = self._consumer.consume(self._most, 0)
+        if not messages and (first := self._consumer.poll(seconds)) is not None:
+            messages = [first, *self._consumer.consume(self._most - 1, 0)]
+        places = zip(
+            map(Message.topic, messages),
+            map(Message.partition, messages),
+            map(Message.error, messages),
+            strict=True,
+        )
+        start = 0
+        for (topic, number, error), same in groupby(places):
+            run = messages[start : (start := start + len(list(same)))]
+            if error and (refused := denial(error, self._settings)):
+                raise refused
+            if (partition := self._reading.get((topic, number))) is None:
+                continue
+            last: int = run[-1].offset() or 0
+            if error is None:
+                yield Run(partition, run, last + 1)
+            elif error.code() == KafkaError._PARTITION_EOF:
+                yield Run(partition, [], last, at_end=True)
+            elif error.code() in (
+                KafkaError._AUTO_OFFSET_RESET,
+                KafkaError._BAD_COMPRESSION,
+                KafkaError._BAD_MSG,
+                KafkaError._NOT_IMPLEMENTED,
+            ):
+                yield Run(partition, [], 0, lost=True)
+            else:
+                log.debug("%s[%s]: Kafka reports %s", topic, number, error.name())
+
+    def known_end(self, partition: Partition) -> int:
+        """As of the last fetch. It is negative before the first."""
+        found = self._consumer.get_watermark_offsets(
+            TopicPartition(partition.topic, partition.number), cached=True
+        )
+        return found[1] if found else -1
+
+    def close(self) -> None:
+        self._consumer.close()

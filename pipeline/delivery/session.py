@@ -1,0 +1,186 @@
+"""One table, opened for some partitions: `prepare` a batch, then `store` it.
+
+A session never recovers. After any failure it is dropped with all that it had read, and a new one begins
+where the ledger ends. That one path serves outages, rebalances, schema changes, erasures and rebuilds.
+"""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+from confluent_kafka import Message
+
+from pipeline import metrics
+from pipeline.clickhouse import conditions, dead_letters
+from pipeline.clickhouse.conditions import Condition
+from pipeline.clickhouse.dead_letters import DeadLetter
+from pipeline.clickhouse.ledger import Ledger, moment
+from pipeline.clickhouse.target import Target
+from pipeline.config.settings import Config
+from pipeline.delivery.batch import Batch
+from pipeline.delivery.budget import BUDGET_SPENT, Budget
+from pipeline.delivery.cursor import Cursor, open_cursors
+from pipeline.delivery.kafka import Cluster, Commit
+from pipeline.delivery.store import Written, write
+from pipeline.errors import Halt
+from pipeline.events.avro import Writers
+from pipeline.events.changes import ChangeReader, Stop
+from pipeline.rows.transform import Partition, Result, Transformer
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Prepared:
+    results: dict[Partition, Result] = field(default_factory=dict)
+    offsets: dict[Partition, range] = field(default_factory=dict)
+    records: dict[Partition, int] = field(default_factory=dict)
+    dead: list[DeadLetter] = field(default_factory=list)
+    mended: list[DeadLetter] = field(default_factory=list)
+    halts: dict[Partition, Halt] = field(default_factory=dict)
+
+
+def new_transformer(config: Config, target: Target, writers: Writers) -> Transformer:
+    table, layout = config.tables[target.layout.table], target.layout
+    limit = config.limits.event_bytes
+    reader = ChangeReader(table, writers, limit, wrapped=layout.wrapped, unwrapped=layout.unwrapped)
+    return Transformer(table, reader, target.policy)
+
+
+class Session:
+    def __init__(
+        self,
+        config: Config,
+        target: Target,
+        writers: Writers,
+        cluster: Cluster,
+        partitions: list[Partition],
+        commits: dict[Partition, Commit],
+    ) -> None:
+        self.target = target
+        self.table = target.layout.table
+        self._server = target.server
+        self._ledger = Ledger(target.server, config.kafka.group, self.table, target.id)
+        self._transformer = new_transformer(config, target, writers)
+        for partition in partitions:
+            self._refuse_added_partitions(partition)
+        self.cursors = open_cursors(target, self._ledger, cluster, partitions, commits)
+        self.budget = Budget(config.limits, target.layout, dead_letters.load(self._server, target.layout))
+        self._halted: set[Partition] = set()  # known to `prepare`, and perhaps not stored yet
+
+    def prepare(self, batch: Batch) -> Prepared:
+        """Decodes and anonymizes, with no I/O but to fetch a new schema. May raise Evolved."""
+        prepared = Prepared()
+        for partition, messages in batch.messages.items():
+            cursor = self.cursors[partition]
+            if partition not in self._halted and batch.next_offsets[partition] > cursor.prepared:
+                self._prepare_partition(cursor, messages, batch.next_offsets[partition], prepared)
+        batch.messages.clear()
+        return prepared
+
+    def store(self, prepared: Prepared) -> None:
+        """Rows, then dead letters, then the ledger. Only then may the offsets be committed."""
+        if prepared.results:
+            began = time.monotonic()
+            written = write(self.target, prepared.results, self.fence())
+            dead_letters.add(self._server, prepared.dead)
+            dead_letters.remove(self._server, self.target.layout, prepared.mended)
+            self._note_repeated_snapshots(prepared)
+            self._ledger.add([self._ledger_row(partition, prepared) for partition in prepared.results])
+            for partition, offsets in prepared.offsets.items():
+                cursor = self.cursors[partition]
+                cursor.stored, cursor.in_ledger = offsets.stop, True
+                cursor.changed_at = prepared.results[partition].latest or cursor.changed_at
+            self._count(prepared, written, time.monotonic() - began)
+        for partition, halt in prepared.halts.items():
+            self.cursors[partition].halt = halt
+
+    def fence(self) -> str:
+        """A condition for ClickHouse: all that this session believes is still true."""
+        reached = ((c.partition, c.pass_, c.stored) for c in self.cursors.values() if c.in_ledger)
+        return f"{self.target.unchanged()} AND {self._ledger.holds(reached)}"
+
+    def _prepare_partition(
+        self, cursor: Cursor, messages: list[Message], end: int, prepared: Prepared
+    ) -> None:
+        partition = cursor.partition
+        while True:
+            try:
+                result = self._transformer.transform(messages, partition, cursor.order)
+                self.budget.check(partition, len(messages), result.unusable)
+                break
+            except Stop as stop:
+                end = stop.offset
+                messages = [message for message in messages if (message.offset() or 0) < end]
+                prepared.halts[partition] = stop.halt
+        if halt := prepared.halts.get(partition):
+            # Other partitions go on to their own first such event, unless the budget is what ran out.
+            prepared.halts |= dict.fromkeys(self.cursors if halt.kind == BUDGET_SPENT else (), halt)
+            self._halted |= prepared.halts.keys()
+        if offsets := range(cursor.prepared, end):
+            dead, mended = self.budget.settle(partition, offsets, len(messages), result.unusable)
+            prepared.dead += dead
+            prepared.mended += mended
+            prepared.results[partition], prepared.offsets[partition] = result, offsets
+            prepared.records[partition] = len(messages)
+            cursor.order, cursor.prepared = result.order, end
+
+    def _ledger_row(self, partition: Partition, prepared: Prepared) -> dict[str, object]:
+        result = prepared.results[partition]
+        return self._ledger.row(
+            partition,
+            self.cursors[partition].pass_,
+            prepared.offsets[partition],
+            events=prepared.records[partition],
+            epoch=result.order.epoch,
+            high=result.order.high,
+            changed_at=moment(result.latest),
+        )
+
+    def _note_repeated_snapshots(self, prepared: Prepared) -> None:
+        if self.target.layout.live and any(
+            result.order.snapshot_repeated for result in prepared.results.values()
+        ):
+            cause = "A snapshot was repeated. It cannot say which rows were deleted meanwhile, so they may remain."
+            cure = "Run `brew-cdc verify --repair`."
+            notice = Condition(self.table, *conditions.WHOLE_TABLE, "snapshot-repeated", False, cause, cure)
+            conditions.add(self._server, [notice])
+
+    def _refuse_added_partitions(self, partition: Partition) -> None:
+        before = self.target.layout.offset_ordered.get(partition.topic_id, partition.siblings)
+        if before != partition.siblings:
+            raise Halt(
+                "partitions-added",
+                f"{partition.topic} went from {before} to {partition.siblings} partitions, and its events have "
+                "no lsn to order a key across them.",
+                f"Run `brew-cdc rebuild {self.table} --snapshot`.",
+            )
+
+    def _count(self, prepared: Prepared, written: Written, seconds: float) -> None:
+        metrics.INSERT_SECONDS.labels(self.table).observe(seconds)
+        metrics.UNKNOWN_TOAST.labels(self.table).inc(written.unknown_values)
+        for op, count in written.ops.items():
+            metrics.EVENTS.labels(self.table, op).inc(count)
+        for result in prepared.results.values():
+            for reason, count in result.skipped.items():
+                metrics.SKIPPED.labels(self.table, reason).inc(count)
+            for column, count in result.unlisted.items():
+                metrics.UNLISTED.labels(self.table, column).inc(count)
+        for letter in prepared.dead:
+            metrics.DEAD_LETTERS.labels(self.table, letter.reason).inc()
+        if prepared.dead:
+            first = prepared.dead[0]
+            log.warning(
+                "%s: %d new dead letters, the first at %s[%d] offset %d: %s%s. See `brew-cdc dlq list`.",
+                *(self.table, len(prepared.dead), first.topic, first.partition, first.offset, first.reason),
+                f" in column {first.column!r}" if first.column else "",
+            )
+        if written.unknown_values:
+            log.warning(
+                "%s: %d unchanged TOAST values are not known, and are NULL",
+                self.table,
+                written.unknown_values,
+            )
+        log.debug(
+            "%s: stored %d records in %.0f ms", self.table, sum(prepared.records.values()), seconds * 1000
+        )

@@ -1,0 +1,152 @@
+"""The worker's slow work, off the reading loop: finding topics, opening tables, and noticing changes."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from pipeline.clickhouse.failures import Missing
+from pipeline.clickhouse.migrations import migrate
+from pipeline.clickhouse.purge import purge_if_due
+from pipeline.clickhouse.sql import literal
+from pipeline.clickhouse.tables import OURS
+from pipeline.delivery.context import Context
+from pipeline.delivery.heartbeats import Heartbeats
+from pipeline.delivery.lane import Lane, Opening
+from pipeline.delivery.member import Member
+from pipeline.errors import Fatal, Halt, Problem, Unavailable, without_message
+from pipeline.rows.transform import Partition
+
+log = logging.getLogger(__name__)
+
+_TOPICS_SECONDS = 3
+_CHECK_SECONDS = 2
+_CHECKS_PER_QUERY = 20
+
+
+class Watcher:
+    def __init__(self, context: Context, member: Member, lanes: list[Lane]) -> None:
+        self.troubles: dict[str, str] = {}  # by step, why it fails
+        self._context = context
+        self._member = member
+        self._lanes = lanes
+        self._heartbeats = Heartbeats(context)
+        self._due: dict[str, float] = {}
+        self._absent: set[str] = set()
+
+    def start(self) -> None:
+        for loop in (self._watch, self._purge_now_and_then):
+            threading.Thread(target=self._run, args=(loop,), daemon=True).start()
+
+    def purge(self) -> None:
+        for lane in self._lanes:
+            session = lane.opening.session
+            # One worker of the group is enough: the one that has the table's first partition.
+            if session and session.target.id and any(p.number == 0 for p in lane.opening.partitions):
+                purge_if_due(self._context.server, self._context.config, session.target.layout)
+
+    def _run(self, loop: Callable[[], None]) -> None:
+        try:
+            loop()
+        except Problem as problem:
+            self._context.fail(problem)
+        except Exception as error:
+            self._context.fail(
+                Fatal("internal-error", f"Internal error: {without_message(error)}.", "Please report it.")
+            )
+
+    def _watch(self) -> None:
+        wake = self._context.wake_watcher
+        while True:
+            wake.clear()
+            self._step("tables", 0, self._open_tables)
+            self._step("topics", _TOPICS_SECONDS, self._find_topics)
+            self._step("check", _CHECK_SECONDS, self._end_stale_openings)
+            self._step("heartbeats", 1, self._record_heartbeats)
+            wake.wait(0.25 if any(lane.opening.ended for lane in self._lanes) else 1)
+
+    def _purge_now_and_then(self) -> None:
+        while True:
+            time.sleep(min(60, self._context.config.privacy.purge_hours * 3600 / 8))
+            self._step("purge", 0, self.purge)
+
+    def _step(self, name: str, every: float, step: Callable[[], None]) -> None:
+        if time.monotonic() < self._due.get(name, 0):
+            return
+        try:
+            step()
+            self.troubles.pop(name, None)
+        except Fatal:
+            raise
+        except (Unavailable, Halt) as trouble:
+            if str(trouble) not in self.troubles.values():
+                log.warning("%s Trying again until it works.", trouble)
+            self.troubles[name], every = str(trouble), max(every, 1)
+        self._due[name] = time.monotonic() + every
+
+    def _find_topics(self) -> None:
+        config = self._context.config
+        found = self._context.cluster.partitions(
+            lambda topic: (
+                topic == config.heartbeat_topic or any(t.reads(topic) for t in config.tables.values())
+            )
+        )
+        by_table: dict[str, list[Partition]] = {name: [] for name in config.tables}
+        for partition in found:
+            if owner := next(
+                (name for name, table in config.tables.items() if table.reads(partition.topic)), None
+            ):
+                by_table[owner].append(partition)
+        absent = {name for name, partitions in by_table.items() if not partitions}
+        for name in sorted(absent - self._absent):
+            log.info("%s: waiting for the topic %s to appear", name, config.tables[name].stream)
+        self._absent, self._context.partitions = absent, by_table
+        self._heartbeats.follow(
+            [partition for partition in found if partition.topic == config.heartbeat_topic]
+        )
+
+    def _open_tables(self) -> None:
+        context = self._context
+        if not context.migrated:
+            migrate(context.server)
+            context.migrated = True
+        for lane in self._lanes:
+            if lane.opening.ended and time.monotonic() >= lane.retry_at and not context.failure:
+                share = self._member.share
+                partitions = (context.partitions or {}).get(lane.name, [])
+                lane.open(share, [each for each in partitions if (each.topic, each.number) in share.places])
+
+    def _end_stale_openings(self) -> None:
+        """A table with no traffic has no insert to tell it of a rebuild, a DROP or a restore."""
+        server = self._context.server
+        openings = [(lane, lane.opening) for lane in self._lanes if not lane.opening.ended]
+        if not openings:
+            return
+        try:
+            holding: list[int] = []
+            for start in range(0, len(openings), _CHECKS_PER_QUERY):
+                checks = (self._still_true(*each) for each in openings[start : start + _CHECKS_PER_QUERY])
+                holding += server.value(f"SELECT [{', '.join(checks)}]")
+        except Missing:
+            self._context.migrated, holding = False, [0] * len(openings)
+        rows = server.query(
+            "SELECT database, name, comment FROM system.tables "
+            f"WHERE database IN ({literal(server.database)}, {literal(server.cdc_database)})"
+        )
+        ids = {row["comment"].removeprefix(OURS) for row in rows}
+        views = {row["name"] for row in rows if row["database"] == server.database}
+        for (lane, opening), holds in zip(openings, holding, strict=True):
+            target = opening.session and opening.session.target
+            if not holds or (target and target.id and (target.id not in ids or lane.name not in views)):
+                lane.end(opening)
+
+    def _still_true(self, lane: Lane, opening: Opening) -> str:
+        if opening.session:
+            return opening.session.fence()
+        entries = f"SELECT count() FROM {self._context.server.cdc}.catalog WHERE table = {literal(lane.name)}"
+        return f"({entries}) = {opening.revision}"
+
+    def _record_heartbeats(self) -> None:
+        with suppress(Missing):
+            self._heartbeats.turn({lane.name: lane.opening.cursors for lane in self._lanes})

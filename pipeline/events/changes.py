@@ -1,0 +1,213 @@
+"""Kafka records to changes: enveloped, unwrapped, or routed from an outbox."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+from confluent_kafka import Message
+
+from pipeline.config.tables import TableSettings
+from pipeline.errors import Halt, Unusable
+from pipeline.events.avro import Writers
+from pipeline.events.decode import Decoder, before_of
+from pipeline.events.envelope import Envelope, Schema, Source
+from pipeline.events.names import match_columns
+from pipeline.events.outbox import outbox_row
+
+UPSERTS = frozenset("cur")
+NEW_KEY = (
+    "k"  # not Debezium's: it follows the delete of a key change, and holds the key that the row moves to
+)
+
+_NOWHERE = Source()
+_LAST_OF_SEQUENCE = re.compile(r'"(\d{1,20})"\s*\]$')
+_MAX_LSN = 2**64 - 1
+
+
+class Change(msgspec.Struct, gc=False):
+    offset: int
+    op: str
+    row: dict[str, Any]
+    schema: Schema | None
+    source: Source
+    lsn: int = 0  # 0 where the event has none
+    tombstone: bool = False
+    epoch: int = 0
+    position: int = 0
+
+    @property
+    def microseconds(self) -> int:
+        """When the source made the change, or 0."""
+        moment = self.source.ts_us or (self.source.ts_ms or 0) * 1000
+        return moment if 0 < moment < 2**53 else 0
+
+
+class Stop(Exception):
+    """The partition halts before this offset. What came earlier is still stored."""
+
+    def __init__(self, offset: int, halt: Halt) -> None:
+        super().__init__(halt.kind)
+        self.offset = offset
+        self.halt = halt
+
+
+@dataclass
+class Events:
+    changes: list[Change] = field(default_factory=list)
+    unusable: dict[int, Unusable] = field(default_factory=dict)
+    skipped: Counter[str] = field(default_factory=Counter)
+
+
+class ChangeReader:
+    """`wrapped` and `unwrapped` say which kinds of event the stream has had; reading keeps them up."""
+
+    def __init__(
+        self, table: TableSettings, writers: Writers, max_bytes: int, *, wrapped: bool, unwrapped: bool
+    ) -> None:
+        self.wrapped = wrapped
+        self.unwrapped = unwrapped or table.envelope == "unwrapped"
+        self._table = table
+        self._key = frozenset(table.key)
+        self._values = Decoder(writers, max_bytes, envelopes=table.envelope == "auto")
+        self._keys = Decoder(writers, max_bytes, envelopes=False)
+
+    def read(self, messages: Sequence[Message]) -> Events:
+        events = Events()
+        add = events.changes.append
+        decode = self._values.decode
+        message: Any
+        for message in messages:
+            try:
+                value = message.value()
+                event, schema = decode(value) if value else (None, None)
+                if type(event) is not Envelope:
+                    self._read_bare(message, event, schema, events)
+                    continue
+                self.wrapped = True
+                op, source = event.op, event.source or _NOWHERE
+                lsn = source.lsn
+                if type(lsn) is not int or not 0 < lsn <= _MAX_LSN:
+                    lsn = _lsn_of(source)
+                if op in UPSERTS and event.after is not None and (op != "u" or message.key()):
+                    add(Change(message.offset(), op, event.after, schema, source, lsn))
+                else:
+                    self._read_rare(
+                        message, event, Change(message.offset(), op, {}, schema, source, lsn), events
+                    )
+            except Unusable as unusable:
+                if unusable.reason == "avro_without_registry" and (message.key() or b"")[:1] == b"\0":
+                    halt = Halt("registry", "The topic holds Avro.", "Set registry.url in the config.")
+                    raise Stop(message.offset(), halt) from None
+                # Its traceback would keep the payload alive.
+                events.unusable[message.offset()] = Unusable(unusable.reason, unusable.column)
+        return events
+
+    def message_key(self, message: Message) -> tuple[Any, Schema | None]:
+        """The record's key, or None where it has none that can be read."""
+        with suppress(Unusable):
+            if key := message.key():
+                return self._keys.decode(key)
+        return None, None
+
+    def _read_rare(self, message: Message, event: Envelope, change: Change, events: Events) -> None:
+        if change.op == "d":
+            self._add_delete(message, change, before_of(event), events)
+        elif change.op == "t":
+            events.changes.append(change)
+        elif change.op == "m":
+            events.skipped["logical_message"] += 1
+        elif change.op not in UPSERTS:
+            raise Unusable("unknown_op")
+        elif event.after is None:
+            raise Unusable("no_row")
+        else:  # Debezium splits a key change in two only where it knows the key
+            before, after = before_of(event) or {}, event.after
+            found = match_columns(self._table, before, change.schema)
+            if any(before[found[name]] != after.get(found[name]) for name in self._key & found.keys()):
+                events.changes.append(msgspec.structs.replace(change, op="d", row=before))
+            events.changes.append(msgspec.structs.replace(change, row=after))
+
+    def _read_bare(self, message: Message, value: Any, schema: Schema | None, events: Events) -> None:
+        offset = message.offset() or 0
+        if self._table.envelope == "outbox":
+            row, milliseconds = outbox_row(self._table, message, self.message_key(message)[0], value)
+            events.changes.append(Change(offset, "c", row, None, Source(ts_ms=milliseconds)))
+        elif not message.value():
+            if self.unwrapped and message.key():
+                source = Source(ts_ms=message.timestamp()[1])
+                self._add_delete(message, Change(offset, "d", {}, None, source, tombstone=True), None, events)
+            else:
+                events.skipped["tombstone"] += 1
+        elif type(value) is not dict:
+            raise Unusable("not_an_event")
+        elif value.keys() == {"ts_ms"} and "ts_ms" not in self._key:
+            events.skipped["heartbeat"] += 1
+        elif (
+            "event_count" in value and "data_collections" in value and value.get("status") in ("BEGIN", "END")
+        ):
+            events.skipped["transaction_marker"] += 1
+        elif value.get("op") == "m" and "source" in value and type(value.get("message")) is dict:
+            events.skipped["logical_message"] += 1
+        else:
+            self._read_unwrapped(message, value, schema, events)
+
+    def _read_unwrapped(
+        self, message: Message, row: dict[str, Any], schema: Schema | None, events: Events
+    ) -> None:
+        added = {name: value for name, value in row.items() if name.startswith("__")}
+        marked = "__op" in added or "__deleted" in added
+        # Among envelopes, an object with nothing to show for itself is more likely rubbish than a row.
+        if not marked and ((self.wrapped and not self.unwrapped) or not self._has_key(row, schema)):
+            raise Unusable("not_an_event")
+        self.unwrapped = True
+        row = {name: value for name, value in row.items() if name not in added or name in self._table.columns}
+        lsn = _number(added.get("__lsn") or added.get("__source_lsn"))
+        sequence = added.get("__sequence") or added.get("__source_sequence")
+        milliseconds = _number(added.get("__source_ts_ms")) or message.timestamp()[1]
+        source = Source(lsn, sequence if type(sequence) is str else None, milliseconds)
+        op = "d" if added.get("__deleted") in ("true", True) else added.get("__op") or "u"
+        change = Change(message.offset() or 0, op, row, schema, source, _lsn_of(source))
+        if op == "d":
+            self._add_delete(message, change, row, events)
+        elif op in ("c", "u", "r"):
+            events.changes.append(change)
+        else:
+            raise Unusable("unknown_op")
+
+    def _add_delete(
+        self, message: Message, change: Change, row: dict[str, Any] | None, events: Events
+    ) -> None:
+        if row is None or not self._has_key(row, change.schema):
+            key, change.schema = self.message_key(message)
+            row = key if type(key) is dict else {self._table.key[0]: key}
+        change.row = row
+        events.changes.append(change)
+        header: Any
+        for header in message.headers() or ():
+            if header[0] == "__debezium.newkey" and header[1] and not change.tombstone:
+                with suppress(Unusable):
+                    new_key = self._keys.decode(header[1])[0]
+                    if type(new_key) is dict:
+                        events.changes.append(msgspec.structs.replace(change, op=NEW_KEY, row=new_key))
+
+    def _has_key(self, row: dict[str, Any], schema: Schema | None) -> bool:
+        return row.keys() >= self._key or match_columns(self._table, row, schema).keys() >= self._key
+
+
+def _lsn_of(source: Source) -> int:
+    """An incremental snapshot's rows have no lsn, but their sequence ends in one."""
+    last = _LAST_OF_SEQUENCE.search(source.sequence[-40:]) if source.sequence else None
+    lsn = source.lsn if type(source.lsn) is int and source.lsn else int(last[1]) if last else 0
+    if not 0 <= lsn <= _MAX_LSN:
+        raise Unusable("bad_position")
+    return lsn
+
+
+def _number(value: Any) -> int | None:
+    if type(value) is str and re.fullmatch(r"[0-9]{1,20}", value):
+        return int(value)
+    return value if type(value) is int else None

@@ -1,0 +1,99 @@
+"""Bytes to values. Each message tells its own format: JSON, JSON with a schema, or Avro."""
+
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+
+from pipeline.errors import Problem, Unusable
+from pipeline.events.avro import Writers
+from pipeline.events.envelope import Envelope, Schema
+from pipeline.types.wire import from_connect
+
+
+class _Wrapper(Struct, forbid_unknown_fields=True):
+    schema: Raw
+    payload: Raw
+
+
+_any = msgspec.json.Decoder().decode
+_envelope = msgspec.json.Decoder(Envelope).decode
+_wrapper = msgspec.json.Decoder(_Wrapper).decode
+
+
+class Decoder:
+    """With `envelopes`, a Debezium envelope comes back as an `Envelope`; all else as plain values."""
+
+    def __init__(self, writers: Writers, max_bytes: int, *, envelopes: bool) -> None:
+        self._writers = writers
+        self._max_bytes = max_bytes
+        self._envelopes = envelopes
+        # Most of a wrapped message is its schema. Comparing it with the last one beats parsing it.
+        self._opening = b'{"schema":null,"payload":'
+        self._schema: Schema | None = None
+
+    def decode(self, data: bytes) -> tuple[Any, Schema | None]:
+        if len(data) > self._max_bytes:
+            raise Unusable("too_large")
+        try:
+            if not data[0]:
+                writer = self._writers.of(data)
+                return writer.read(data, self._envelopes), writer.schema
+            if data.startswith(self._opening) and data.endswith(b"}"):
+                return self._json(data[len(self._opening) : -1]), self._schema
+            value = self._json(data)
+            if type(value) is dict and _is_wrapper(value):
+                return self._unwrap(data)
+        except (Problem, Unusable):
+            raise
+        except RecursionError:
+            raise Unusable("too_deep") from None
+        except Exception:  # their messages quote the input
+            raise Unusable("malformed") from None
+        return value, None
+
+    def _json(self, data: bytes) -> Any:
+        if self._envelopes:
+            try:
+                envelope = _envelope(data)
+            except msgspec.ValidationError:
+                return _any(data)
+            # An unwrapped row may have a column named op.
+            if envelope.after is not None or envelope.source or bytes(envelope.before).startswith(b"{"):
+                return envelope
+        return _any(data)
+
+    def _unwrap(self, data: bytes) -> tuple[Any, Schema | None]:
+        wrapper = _wrapper(data)
+        text = bytes(wrapper.schema)
+        self._opening, self._schema = b'{"schema":%b,"payload":' % text, _connect_schema(text)
+        return self._json(bytes(wrapper.payload)), self._schema
+
+
+def before_of(envelope: Envelope) -> dict[str, Any] | None:
+    """The row before the change, or None where there is none that can be read."""
+    before: Any = envelope.before
+    if type(before) is Raw:
+        try:
+            before = _any(before)
+        except (ValueError, RecursionError):
+            return None
+    return before if type(before) is dict else None
+
+
+def _is_wrapper(value: dict[str, Any]) -> bool:
+    return value.keys() == {"schema", "payload"} and (
+        value["schema"] is None or type(value["schema"]) is dict
+    )
+
+
+@lru_cache(maxsize=256)
+def _connect_schema(text: bytes) -> Schema | None:
+    top = _any(text)
+    if top is None:
+        return None
+    fields = {field["field"]: field for field in top.get("fields", ())}
+    if "op" in fields and fields.get("after", {}).get("type") == "struct":
+        fields = {field["field"]: field for field in fields["after"]["fields"]}
+    return Schema({name: from_connect(field) for name, field in fields.items()})

@@ -1,0 +1,43 @@
+"""Every metric that the worker serves. They are counted per batch, and no label holds a value from a row."""
+
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+
+disable_created_metrics()  # type: ignore[no-untyped-call]
+REGISTRY = CollectorRegistry()
+ProcessCollector(registry=REGISTRY)
+
+
+def _counter(name: str, meaning: str, *labels: str) -> Counter:
+    return Counter(f"brew_cdc_{name}", meaning, ["table", *labels], registry=REGISTRY)
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> Gauge:
+    return Gauge(f"brew_cdc_{name}", meaning, labels, registry=REGISTRY)
+
+
+EVENTS = _counter("events", "Changes applied, by Debezium's op.", "op")
+SKIPPED = _counter(
+    "skipped_events", "Records that change nothing, such as tombstones and heartbeats.", "reason"
+)
+REDELIVERIES = _counter("skipped_redeliveries", "Offsets not read again, because the ledger covers them.")
+DEAD_LETTERS = _counter("dead_letters", "Events that could not be used.", "reason")
+UNLISTED = _counter("unlisted_values", "Values in a column that has no rule.", "column")
+UNKNOWN_TOAST = _counter("unknown_toast_values", "Unchanged TOAST values stored as NULL, as none was known.")
+RETRIES = _counter("retries", "Times that a server failed and the table was opened again.")
+INSERT_SECONDS = Histogram(
+    "brew_cdc_insert_seconds", "Time to store a batch and its ledger rows.", ["table"], registry=REGISTRY
+)
+LAG_EVENTS = _gauge("lag_events", "Offsets in this worker's partitions that are not stored yet.", "table")
+LAG_SECONDS = _gauge("lag_seconds", "Age of the last stored change while offsets wait; else 0.", "table")
+OPEN_DEAD_LETTERS = _gauge("open_dead_letters", "Dead letters that wait for `dlq retry`.", "table")
+HALTED = _gauge("halted", "1 while the table, or one of its partitions, waits for a person.", "table")
+HEARTBEAT = _gauge(
+    "heartbeat_timestamp_seconds", "When Debezium sent its latest heartbeat; 0 if none was seen."
+)

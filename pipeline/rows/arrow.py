@@ -1,0 +1,61 @@
+"""The Arrow form of rows, in which they travel to ClickHouse and back."""
+
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from pipeline.rows.layout import Layout
+from pipeline.types.postgres import PgType
+
+VERSION = ("_epoch", "_position", "_offset", "_repair")
+
+# What every row has beside the user's columns.
+OWN_FIELDS = {
+    **dict.fromkeys(VERSION, pa.uint64()),
+    "_lsn": pa.uint64(),  # the change's own lsn, or its offset where it has none
+    "_deleted": pa.uint8(),
+    "_op": pa.string(),
+    "_changed_at": pa.int64(),  # microseconds; filled only for a table with history
+    "_partition": pa.int32(),
+    "_unknown": pa.list_(pa.string()),  # the columns that held a TOAST placeholder
+}
+
+_TYPES = {
+    "smallint": pa.int16(),
+    "integer": pa.int32(),
+    "bigint": pa.int64(),
+    "interval": pa.int64(),
+    "real": pa.float32(),
+    "double precision": pa.float64(),
+    "boolean": pa.bool_(),
+    "bytea": pa.binary(),
+    "date": pa.date32(),
+    "timestamp": pa.timestamp("us", "UTC"),
+    "timestamptz": pa.timestamp("us", "UTC"),
+}
+
+
+def arrow_type(stored: PgType, *, key: bool = False) -> pa.DataType:
+    """UUIDs and times of day travel as text, and ClickHouse parses them."""
+    if stored.family == "numeric" and stored.decimal:
+        plain = (pa.decimal128 if stored.decimal[0] <= 38 else pa.decimal256)(*stored.decimal)
+    else:
+        plain = _TYPES.get("bigint" if key and stored.family == "integer" else stored.name, pa.string())
+    return pa.list_(plain) if stored.array else plain
+
+
+def row_schema(layout: Layout) -> pa.Schema:
+    columns = {c.physical: arrow_type(c.output_type, key=c.physical in layout.key) for c in layout.columns}
+    return pa.schema(columns | OWN_FIELDS)
+
+
+def rows_of(schema: pa.Schema, length: int, columns: dict[str, pa.Array]) -> pa.Table:
+    """The columns left out are NULL."""
+    arrays = [
+        columns[field.name] if field.name in columns else pa.nulls(length, field.type) for field in schema
+    ]
+    return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def tuples(rows: pa.Table, names: Iterable[str]) -> list[tuple[object, ...]]:
+    return list(zip(*(rows[name].to_pylist() for name in names), strict=True))

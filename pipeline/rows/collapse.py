@@ -1,0 +1,19 @@
+"""Several changes to one key become one row."""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.rows.arrow import VERSION
+
+
+def collapse(rows: pa.Table, key: Sequence[str]) -> pa.Table:
+    """Each key's row with the highest version. They come out in key order, which spares ClickHouse a sort."""
+    if len(rows) < 2:
+        return rows
+    order = pc.sort_indices(rows, [(name, "ascending") for name in (*key, *VERSION)])
+    keys = [rows[name].take(order).combine_chunks() for name in key]
+    ends_its_key = reduce(pc.or_, (pc.not_equal(column[:-1], column[1:]) for column in keys))
+    return rows.take(order.filter(pa.concat_arrays([ends_its_key, pa.array([True])])))

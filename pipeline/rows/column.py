@@ -1,0 +1,160 @@
+"""Reads one column of many events, applies its rule, and makes an Arrow array."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from types import NoneType
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.errors import Unusable
+from pipeline.privacy.pseudonyms import Pseudonymizer
+from pipeline.privacy.rules import BaseRule, Custom, Keep
+from pipeline.rows.arrow import arrow_type
+from pipeline.rows.layout import Column
+from pipeline.types.temporal import Calendar
+from pipeline.types.values import as_text, placeholders, reader
+from pipeline.types.wire import Modes, Wire
+
+_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# The values that need no reading, by Postgres type.
+_NATIVE = {
+    "text": str,
+    "json": str,
+    "boolean": bool,
+    "double precision": float,
+    **dict.fromkeys(("smallint", "integer", "bigint"), int),
+}
+
+
+class ColumnPlan:
+    def __init__(
+        self,
+        column: Column,
+        rule: BaseRule,
+        wire: Wire,
+        modes: Modes,
+        calendar: Calendar,
+        pseudonym: Pseudonymizer,
+        *,
+        key: bool,
+    ) -> None:
+        self.column = column
+        self.source = column.source_type
+        self.read = reader(wire, self.source.element, modes, calendar)
+        self._key = key
+        self._rule = rule
+        self._wire = wire
+        self._calendar = calendar
+        self._type = arrow_type(column.output_type, key=key)
+        self._function = self._storable(rule.function(self.source.element, pseudonym))
+        self._placeholders = [] if key else placeholders(self.source, modes.placeholder)
+
+    def convert(
+        self, values: list[Any], failures: dict[int, Unusable], unknown: dict[int, list[str]]
+    ) -> pa.Array:
+        """Notes by index the values that cannot be used, and the TOAST placeholders. Both come out NULL."""
+        if any(placeholder in values for placeholder in self._placeholders):
+            for index, value in enumerate(values):
+                if value in self._placeholders:
+                    unknown.setdefault(index, []).append(self.column.physical)
+                    values[index] = None
+        with suppress(Exception):  # whatever it was, one by one will tell
+            if (whole := self._all_at_once(values)) is not None:
+                return whole
+        converted = []
+        for index, value in enumerate(values):
+            try:
+                converted.append(self.one(value))
+            except Unusable as unusable:
+                failures.setdefault(index, Unusable(unusable.reason, self.column.name))
+                converted.append(None)
+        return pa.array(converted, self._type)
+
+    def one(self, value: Any) -> Any:
+        if value is None and self._key:
+            raise Unusable("no_key")
+        if value is None or not self.source.array:
+            return self._element(value)
+        if type(value) is not list:
+            raise Unusable("wrong_type")
+        return [self._element(element) for element in value]
+
+    def _element(self, value: Any) -> Any:
+        if value is None:
+            return None
+        try:
+            value = self.read(value)
+        except OverflowError:
+            raise Unusable("does_not_fit") from None
+        except TypeError:
+            raise Unusable("wrong_type") from None
+        except Exception:
+            raise Unusable("bad_value") from None
+        try:
+            result = self._function(value)
+        except Exception as error:
+            if self._rule.on_error == "null":
+                return None
+            raise Unusable(error.reason if isinstance(error, Unusable) else "rule_failed") from None
+        if result is None and self._key:
+            raise Unusable("no_key")
+        return result
+
+    def _storable(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        output = self.column.output_type.element
+        as_stored: Callable[[Any], Any] | None = None
+        if output.family == "numeric" and output.decimal is None:
+            as_stored = as_text
+        elif output.family == "date" and not isinstance(self._rule, Keep):
+            as_stored = lambda day: self._calendar.date(day.isoformat())  # noqa: E731
+        elif isinstance(self._rule, Custom):  # a team's function may return anything
+            as_stored = lambda result: _checked(result, self.column, self._calendar)  # noqa: E731
+        if as_stored is None:
+            return function
+        return lambda value: None if (result := function(value)) is None else as_stored(result)
+
+    def _all_at_once(self, values: list[Any]) -> pa.Array | None:
+        """The quick way, for a column with nothing odd in it. It gives what `one` would, or None."""
+        kinds = set(map(type, values))
+        if self.source.array or (self._key and NoneType in kinds) or isinstance(self._rule, Custom):
+            return None
+        kinds.discard(NoneType)
+        family = self.source.family
+        if not isinstance(self._rule, Keep):
+            if family != "text" or kinds != {str}:
+                return None
+            function = self._function
+            return pa.array([None if value is None else function(value) for value in values], self._type)
+        if kinds <= {_NATIVE.get(self.source.name)} and self._wire.kind != "float":
+            return pa.array(values, arrow_type(self.source)).cast(self._type)
+        if family == "uuid" and kinds == {str}:
+            texts = pa.array(values, pa.string())
+            return texts if pc.all(pc.match_substring_regex(texts, _UUID)).as_py() else None
+        if family == "timestamp" and kinds == {str}:
+            return self._within_calendar(pa.array(values, pa.string()).cast(self._type))
+        if family == "timestamp" and kinds == {int} and self._wire.nanoseconds in (10**3, 10**6):
+            unit = "us" if self._wire.nanoseconds == 10**3 else "ms"
+            return self._within_calendar(pa.array(values, pa.timestamp(unit, "UTC")).cast(self._type))
+        if family == "date" and kinds == {int}:
+            days = pa.array(values, pa.date32())
+            return days if self._within_calendar(days.cast(pa.timestamp("us"))) is not None else None
+        return None
+
+    def _within_calendar(self, moments: pa.Array) -> pa.Array | None:
+        extremes = pc.min_max(moments.cast(pa.int64())).as_py().values()
+        first, last = (_EPOCH + timedelta(microseconds=extreme) for extreme in extremes)
+        return moments if self._calendar.first <= first and last <= self._calendar.last else None
+
+
+def _checked(result: Any, column: Column, calendar: Calendar) -> Any:
+    """Holds what a team's function returns to the type that it declares."""
+    output = column.output_type.element
+    if output.family in ("uuid", "time", "timestamp", "numeric"):
+        return reader(Wire("string"), output, Modes(), calendar)(as_text(result))
+    if output.family in ("text", "json", "bit"):
+        return result.encode().decode()
+    return reader(Wire("as declared"), output, Modes(), calendar)(result)

@@ -1,0 +1,141 @@
+"""What a new shape of event means for the stored table: more columns, wider ones, or a halt."""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from pipeline.config.tables import TableSettings, type_objection
+from pipeline.errors import Halt
+from pipeline.events import outbox
+from pipeline.events.envelope import Schema
+from pipeline.events.names import match_columns
+from pipeline.privacy.rules import Drop
+from pipeline.rows.layout import MAX_SHAPES, Layout, incompatible, rule_of, typed
+from pipeline.types.postgres import PgType
+from pipeline.types.wire import Wire, assumed
+
+_JSON_TYPES = {str: "text", int: "bigint", float: "double precision", bool: "boolean", dict: "json"}
+
+
+class Shape:
+    """The fields of a run of events, matched to the config. Of a delete only the key is read."""
+
+    def __init__(
+        self, table: TableSettings, fields: tuple[str, ...], schema: Schema | None, delete: bool
+    ) -> None:
+        self.table = table
+        self.fields = fields
+        self.schema = schema
+        self.delete = delete
+        self.matched = match_columns(table, fields, schema)
+        taken = set(self.matched.values())
+        self.unlisted = [] if delete else [field for field in fields if field not in taken]
+        named = {name: self.matched[name] for name in table.columns if name in self.matched}
+        named |= {field: field for field in self.unlisted}
+        # {column: its field}, for the columns that are stored
+        self.stored = {
+            name: field
+            for name, field in named.items()
+            if (name in table.key if delete else not isinstance(rule_of(table, name), Drop))
+        }
+
+    def declared(self, name: str) -> PgType | None:
+        return self.table.columns[name].type if name in self.table.columns else None
+
+    def described(self, name: str) -> Wire | None:
+        """The column's encoding, if the event says what it is."""
+        if self.table.envelope == "outbox":
+            return outbox.WIRES.get(name) or Wire("string")
+        return self.schema.wires.get(self.stored[name]) if self.schema else None
+
+    def wire(self, name: str, stored: PgType) -> Wire:
+        return self.described(name) or assumed(self.declared(name) or stored, self.table.modes)
+
+
+def learned(layout: Layout, shape: Shape, rows: list[dict[str, Any]], secret: str) -> Layout:
+    """The layout once it can hold rows of this shape. Raises Halt if it never can."""
+    if not shape.delete:
+        _refuse_unlisted(shape)
+        if shape.fields not in layout.shapes and len(layout.shapes) < MAX_SHAPES:
+            _refuse_likely_rename(layout, shape)
+            layout = replace(layout, shapes=(*layout.shapes, shape.fields))
+    for name, field in shape.stored.items():
+        known, wire, rule = layout.column(name), shape.described(name), rule_of(shape.table, name)
+        source: PgType | None
+        if wire and known:
+            declared = shape.declared(name)
+            source, seen = wire.type_beside(known.source_type, declared=declared is not None), wire.natural
+            if source is None:
+                raise incompatible(layout.table, name, known.source, seen)
+            if source.family == "bytea" and wire.kind == "string" and shape.table.binary_mode == "bytes":
+                raise Halt(
+                    "incompatible-type",
+                    f"Column {name!r} is bytea, and arrives as text.",
+                    "Set the table's \"binary.handling.mode\" to the connector's.",
+                )
+        elif wire:
+            source = seen = wire.natural
+        elif known:
+            continue
+        elif name in shape.table.columns:
+            raise Halt(
+                "type-needed",
+                f"Column {name!r} has no type in the config, and the events carry no schema.",
+                f'Add type = "..." to tables.{layout.table}.columns.{name}, as \\d prints it.',
+            )
+        elif guess := _guess_type([row[field] for row in rows]):
+            source = seen = guess
+        else:
+            continue
+        if objection := type_objection(rule, source):
+            raise Halt("wrong-rule", f"Column {name!r}: {objection}.", "Choose another rule in the config.")
+        layout = typed(layout, name, rule, secret, source, seen)
+    return layout
+
+
+def _refuse_unlisted(shape: Shape) -> None:
+    if shape.unlisted and shape.table.unlisted == "halt":
+        raise Halt(
+            "unlisted-column",
+            f'Column {shape.unlisted[0]!r} has no rule, and unlisted = "halt".',
+            'Give it a rule in the config (rule = "drop" leaves it out), and restart the worker.',
+        )
+
+
+def _refuse_likely_rename(layout: Layout, shape: Shape) -> None:
+    if not layout.shapes or shape.table.envelope == "outbox":
+        return
+    seen = {field for fields in layout.shapes for field in fields}
+    appeared = [field for field in shape.unlisted if field not in seen]
+    vanished = [name for name in match_columns(shape.table, layout.shapes[-1]) if name not in shape.matched]
+    if appeared and vanished:
+        old, new = vanished[0], appeared[0]
+        raise Halt(
+            "likely-rename",
+            f"Column {old!r} vanished as {new!r} appeared.",
+            f'If it was renamed, call it {new} in the config and add was = ["{old}"]. '
+            f"If not, give {new} a rule of its own. Then restart the worker.",
+        )
+
+
+def _guess_type(values: list[Any]) -> PgType | None:
+    """For a column kept without a rule or a schema: the type of its first value, as JSON spells it."""
+    for value in values:
+        if type(value) is list:
+            element = _guess_type([item for item in value if type(item) is not list])
+            if element:
+                return PgType(element.name, array=True)
+        elif value is not None:
+            return PgType(_JSON_TYPES[type(value)])
+    return None
+
+
+def hints_at_new_type(value: Any, declared: PgType) -> str | None:
+    """Names the type of a schemaless value that Debezium would send only if the column's type had changed."""
+    if declared.array:
+        return None
+    if declared.family == "text" and type(value) in (int, float, bool):
+        return "boolean" if type(value) is bool else "integer" if type(value) is int else "double precision"
+    if declared.family == "integer" and type(value) is str and value.lstrip("-").isdecimal():
+        return "text"
+    return None

@@ -1,0 +1,187 @@
+"""What a stored table holds: its columns, the rule that made each, and what its stream has shown so far.
+
+The catalog keeps layouts as JSON, so these fields are a stored format.
+"""
+
+from functools import reduce
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from pipeline.config.tables import TableSettings
+from pipeline.errors import Halt
+from pipeline.privacy.rules import BaseRule, Drop, Keep
+from pipeline.types.postgres import PgType, parse_type, widen
+
+MAX_SHAPES = 100
+
+
+class Column(Struct, frozen=True):
+    name: str
+    physical: str  # it stays through renames
+    source: str
+    output: str
+    rule: str
+    secret: str = ""  # the secret's fingerprint, under a rule that uses it
+
+    @property
+    def source_type(self) -> PgType:
+        return parse_type(self.source)
+
+    @property
+    def output_type(self) -> PgType:
+        return parse_type(self.output)
+
+
+class Layout(Struct, frozen=True):
+    table: str
+    stream: str
+    generation: int = 0
+    live: bool = True  # False while a rebuild fills it
+    key: tuple[str, ...] = ()  # physical names
+    columns: tuple[Column, ...] = ()
+    history: bool = False
+    shapes: tuple[tuple[str, ...], ...] = ()  # the lists of fields that events have had, oldest first
+    wrapped: bool = False
+    unwrapped: bool = False
+    # For a source with no lsn, {topic id: its partitions}: offsets order a key only while that number stays.
+    offset_ordered: dict[str, int] = {}
+    # For a rebuild from a new snapshot, {"topic id/partition": the offset that it began at}.
+    starts: dict[str, int] = {}
+
+    @property
+    def physical(self) -> str:
+        return f"{self.table}__{self.generation}" if self.generation else self.table
+
+    @property
+    def ready(self) -> bool:
+        """False until the key's types are known: where the config leaves them out, the first event tells."""
+        return {column.physical for column in self.columns} >= set(self.key)
+
+    def column(self, name: str) -> Column | None:
+        return next((column for column in self.columns if column.name == name), None)
+
+    def clickhouse_type(self, column: Column) -> str:
+        return column.output_type.clickhouse(key=column.physical in self.key)
+
+    def with_column(self, column: Column) -> "Layout":
+        columns = {known.physical: known for known in self.columns} | {column.physical: column}
+        return replace(self, columns=tuple(columns.values()))
+
+
+def rule_of(table: TableSettings, name: str) -> BaseRule:
+    if name in table.columns:
+        return table.columns[name].rule
+    return Keep() if table.unlisted == "keep" else Drop()
+
+
+def new_layout(name: str, table: TableSettings, generation: int = 0) -> Layout:
+    key = tuple(_physical(column) for column in table.key)
+    return Layout(name, table.stream, generation, live=generation == 0, key=key)
+
+
+def configured(layout: Layout, table: TableSettings, secret: str) -> Layout:
+    """The layout under today's config. Halts where that would put two kinds of value in one column."""
+    rebuild = f"Run `brew-cdc rebuild {layout.table}`, or change the config back."
+    if layout.stream != table.stream:
+        cause = f"It holds the rows of {layout.stream}, and the config names a second source, {table.stream}."
+        raise Halt(
+            "source-changed", cause, f"Give that source a table or database of its own. Else: {rebuild}"
+        )
+    if not layout.columns:
+        layout = replace(layout, key=new_layout(layout.table, table).key)
+    for column in layout.columns:
+        name = next(
+            (new for new, settings in table.columns.items() if column.name in settings.was), column.name
+        )
+        if name != column.name and layout.column(name):
+            raise Halt("rules-changed", f"Both {column.name!r} and {name!r} are stored already.", rebuild)
+        rule = rule_of(table, name)
+        if str(rule) != column.rule:
+            cause = f"Column {name!r} was stored under the rule {column.rule}, and now has {rule}."
+            raise Halt("rules-changed", cause, rebuild)
+        if column.secret not in ("", secret):
+            raise Halt("secret-changed", f"Column {name!r} was stored under another secret.", rebuild)
+        layout = layout.with_column(replace(column, name=name))
+    for name, settings in table.columns.items():
+        if settings.type and not isinstance(settings.rule, Drop):
+            known = layout.column(name)
+            wider = widen(known.source_type, settings.type) if known else settings.type
+            layout = typed(layout, name, settings.rule, secret, wider, settings.type)
+    keyed = (layout.column(name) for name in table.key)
+    if layout.ready and {column and column.physical for column in keyed} != set(layout.key):
+        raise Halt("key-changed", f"It is stored under another key than {', '.join(table.key)}.", rebuild)
+    return replace(layout, history=layout.history or table.history)
+
+
+def typed(
+    layout: Layout, name: str, rule: BaseRule, secret: str, source: PgType | None, seen: PgType | str
+) -> Layout:
+    """Adds the column, or widens it to `source`. That is None where it cannot hold what was `seen`."""
+    known = layout.column(name)
+    if source is None:
+        raise incompatible(layout.table, name, known.source if known else "", seen)
+    output = rule.output(source.element)
+    column = Column(
+        name,
+        known.physical if known else _free_physical(layout, name),
+        str(source),
+        str(output) + "[]" * source.array,
+        str(rule),
+        secret if rule.uses_secret() else "",
+    )
+    if known is None:
+        return layout.with_column(column)
+    fixed = column.physical in layout.key and layout.clickhouse_type(known) != layout.clickhouse_type(column)
+    # A number's text has as many decimals as its type, so more of them would change its pseudonym.
+    rehashed = column.secret and (known.source_type.decimal or (0, 0))[1] != (source.decimal or (0, 0))[1]
+    if fixed or rehashed or widen(known.output_type, column.output_type) is None:
+        raise incompatible(layout.table, name, known.source, seen)
+    return layout.with_column(column)
+
+
+def incompatible(table: str, column: str, known: PgType | str, seen: PgType | str) -> Halt:
+    return Halt(
+        "incompatible-type",
+        f"Column {column!r} is {known}, and cannot also hold {seen}.",
+        f"Set its type in the config to what the source has now. Then run `brew-cdc rebuild {table}`, "
+        "with --snapshot if the topic holds events of both types.",
+    )
+
+
+def merged(layouts: list[Layout]) -> Layout:
+    """One generation's catalog rows as one layout. It only ever grows, so workers need no lock to add to it."""
+    return reduce(_merge, layouts)
+
+
+def _merge(old: Layout, new: Layout) -> Layout:
+    if not old.columns:
+        old = replace(old, key=new.key)
+    known = {column.physical: column for column in old.columns}
+    for column in new.columns:
+        if first := known.get(column.physical):
+            source = widen(first.source_type, column.source_type) or first.source
+            output = widen(first.output_type, column.output_type) or first.output
+            column = replace(first, name=column.name, source=str(source), output=str(output))
+        old = old.with_column(column)
+    return replace(
+        old,
+        live=old.live or new.live,
+        history=old.history or new.history,
+        shapes=tuple(dict.fromkeys(old.shapes + new.shapes))[:MAX_SHAPES],
+        wrapped=old.wrapped or new.wrapped,
+        unwrapped=old.unwrapped or new.unwrapped,
+        offset_ordered=new.offset_ordered | old.offset_ordered,
+    )
+
+
+def _physical(name: str) -> str:
+    """Ours and ClickHouse's own columns start with _, and a dot makes a column part of another."""
+    return "_c_" + name.replace(".", "_") if name.startswith("_") or "." in name else name
+
+
+def _free_physical(layout: Layout, name: str) -> str:
+    physical = _physical(name)
+    while any(column.physical == physical for column in layout.columns):
+        physical = f"_c_{physical}"
+    return physical

@@ -1,0 +1,93 @@
+"""Fills the columns that Postgres did not resend because they were large and unchanged.
+
+The work is on indexes into one table of anonymized rows, so a stored pseudonym is copied, not hashed again.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.events.changes import NEW_KEY
+from pipeline.rows.arrow import VERSION, tuples
+from pipeline.rows.layout import Layout
+
+STORED, MOVED = (
+    "stored",
+    "moved",
+)  # the _op of a looked-up row: a key's current row, or values on their way to it
+
+Sources = dict[str, int | None]  # {column: the row that has its value, or None if none is known}
+
+
+class Filled(NamedTuple):
+    rows: pa.Table  # `_unknown` now lists only what could not be known
+    moved: pa.Table  # by new key, the values of rows whose key is changing
+
+
+def fill(rows: pa.Table, layout: Layout, look_up: Callable[[pa.Table], pa.Table]) -> Filled:
+    """`look_up` is called at most once, with the keys whose stored rows may be needed."""
+    announces = pc.equal(rows["_op"], NEW_KEY)
+    moving = pc.any(announces).as_py()
+    if rows["_unknown"].null_count == len(rows) and not moving:
+        return Filled(rows, rows[:0])
+    wanted = pc.is_valid(rows["_unknown"])
+    if moving:
+        wanted = pc.or_(wanted, pc.is_in(rows["_lsn"], rows["_lsn"].filter(announces)))
+    every = pa.concat_tables([look_up(rows.filter(wanted).select(layout.key)), rows]).combine_chunks()
+    columns = [column.physical for column in layout.columns if column.physical not in layout.key]
+    changes, moves = _trace(every, layout, columns)
+    return Filled(_gathered(every, changes, columns), _gathered(every, moves, columns))
+
+
+def _trace(
+    every: pa.Table, layout: Layout, columns: list[str]
+) -> tuple[dict[int, Sources], dict[int, Sources]]:
+    """Walks all rows in version order, and says for each change and each move where its values are."""
+    keys, versions = tuples(every, layout.key), tuples(every, VERSION)
+    ops, unknown, deleted = (every[name].to_pylist() for name in ("_op", "_unknown", "_deleted"))
+    places: list[Any] = tuples(every, ("_epoch", "_lsn"))
+    records = tuples(every, ("_partition", "_offset"))
+    current: dict[object, tuple[Sources, object]] = {}  # {key: its values and their place}
+    leaving: dict[object, Sources] = {}  # {record of a delete: the values that it removed}
+    arriving: dict[object, Sources] = {
+        (keys[row], places[row]): dict.fromkeys(columns, row) for row, op in enumerate(ops) if op == MOVED
+    }
+    changes: dict[int, Sources] = {}
+    moves: dict[int, Sources] = {}
+    # The sort is stable, so a stored row comes before the change that wrote it, when that is read again.
+    for row in sorted(range(len(every)), key=versions.__getitem__):
+        key, op = keys[row], ops[row]
+        own: Sources = dict.fromkeys(columns, row)
+        if op == NEW_KEY:
+            # When the delete is read again the old row is gone, so what was saved the first time stands.
+            if (values := leaving.get(records[row])) and (key, places[row]) not in arriving:
+                arriving[key, places[row]] = moves[row] = values
+        elif op == MOVED:
+            continue
+        elif deleted[row]:
+            leaving[records[row]] = current.pop(key, ({}, None))[0]
+        else:
+            earlier, place = current.get(key, ({}, None))
+            if op == "c" and place != places[row]:  # a new row, unless this is a repeat
+                epoch, lsn = places[row]
+                # Where offsets stand in for the lsn, the delete and its tombstone come just before.
+                near = range(3 if layout.offset_ordered else 1)
+                earlier = next(filter(None, (arriving.get((key, (epoch, lsn - back))) for back in near)), {})
+            own |= {column: earlier.get(column) for column in unknown[row] or ()}
+            current[key] = own, places[row]
+        if op not in (STORED, NEW_KEY):
+            changes[row] = own
+    return changes, moves
+
+
+def _gathered(every: pa.Table, sources: dict[int, Sources], columns: list[str]) -> pa.Table:
+    rows = every.take(pa.array(sources, pa.int64()))
+    arrays = {
+        column: every[column].take(pa.array([found[column] for found in sources.values()], pa.int64()))
+        for column in columns
+    }
+    unknown = [[column for column in columns if found[column] is None] or None for found in sources.values()]
+    arrays["_unknown"] = pa.array(unknown, every["_unknown"].type)
+    return pa.table([arrays.get(name, rows[name]) for name in every.column_names], schema=every.schema)

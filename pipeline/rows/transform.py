@@ -1,0 +1,213 @@
+"""One partition's run of records, from bytes to anonymized rows."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from confluent_kafka import Message
+from msgspec.structs import replace
+
+from pipeline.config.tables import TableSettings
+from pipeline.errors import Halt, Unusable
+from pipeline.events.changes import NEW_KEY, UPSERTS, Change, ChangeReader, Stop
+from pipeline.events.envelope import Schema
+from pipeline.events.names import match_columns
+from pipeline.events.order import Order
+from pipeline.privacy.pseudonyms import fingerprint
+from pipeline.privacy.suppression import Entry
+from pipeline.rows.evolution import Shape, hints_at_new_type, learned
+from pipeline.rows.layout import Layout, incompatible
+from pipeline.rows.plan import Outcome, Plan, Policy
+
+# Postgres allows 1,600 columns with names of 63 bytes; Oracle's names may be longer.
+MAX_COLUMNS, MAX_NAME_LENGTH = 1600, 128
+_MAX_PLANS = 256
+
+ShapeKey = tuple[Schema | None, bool, tuple[str, ...]]
+
+
+class Partition(NamedTuple):
+    topic: str
+    topic_id: str
+    number: int
+    siblings: int  # how many partitions the topic has
+
+
+class Evolved(Exception):
+    """The table must change before these records can be stored."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout.table)
+        self.layout = layout
+
+
+@dataclass
+class Result:
+    order: Order
+    unusable: dict[int, Unusable]
+    skipped: Counter[str]
+    rows: list[pa.Table] = field(default_factory=list)
+    truncates: list[Change] = field(default_factory=list)
+    newly_forgotten: list[Entry] = field(default_factory=list)
+    unlisted: Counter[str] = field(default_factory=Counter)
+    latest: int = 0  # when the source made the last change, in microseconds
+
+
+class Transformer:
+    def __init__(self, table: TableSettings, reader: ChangeReader, policy: Policy) -> None:
+        self._table = table
+        self._reader = reader
+        self._policy = policy
+        self._secret = fingerprint(policy.pseudonym)
+        self._plans: dict[ShapeKey, Plan] = {}
+
+    def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
+        """Raises Evolved or Stop. It leaves `order` as it was, so the caller can try again with fewer records."""
+        events = self._reader.read(messages)
+        result = Result(order.copy(), events.unusable, events.skipped)
+        result.order.place(events.changes)
+        runs = self._runs(events.changes, result)
+        layout = self._with_stream_facts(runs, result.truncates, partition)
+        for key, changes in runs.items():
+            if key not in self._plans:
+                layout = self._learn(layout, key, changes, messages)
+        if layout != self._policy.layout:
+            raise Evolved(layout)
+        for key, changes in runs.items():
+            self._add_rows(self._plan(key), changes, partition, result)
+        result.latest = events.changes[-1].microseconds if events.changes else 0
+        return result
+
+    def _runs(self, changes: list[Change], result: Result) -> dict[ShapeKey, list[Change]]:
+        """Groups the changes by shape, and sets aside those that give no row."""
+        runs: dict[ShapeKey, list[Change]] = {}
+        for change in changes:
+            key = (change.schema, change.op not in UPSERTS, tuple(change.row))
+            try:
+                runs[key].append(change)
+            except KeyError:
+                runs[key] = [change]
+        for key in [key for key in runs if key not in self._plans]:
+            schema, _, fields = key
+            found = match_columns(self._table, fields, schema)
+            missing = next((name for name in self._table.key if name not in found), None)
+            if missing is None and len(fields) <= MAX_COLUMNS and all(map(_is_a_name, fields)):
+                continue
+            for change in runs.pop(key):
+                if change.op == "t":
+                    result.truncates.append(change)
+                elif change.op != NEW_KEY:
+                    result.unusable[change.offset] = (
+                        Unusable("no_key", missing) if missing else Unusable("bad_columns")
+                    )
+        return runs
+
+    def _with_stream_facts(
+        self, runs: dict[ShapeKey, list[Change]], truncates: list[Change], partition: Partition
+    ) -> Layout:
+        layout = self._policy.layout
+        for truncate in truncates:
+            if not truncate.lsn and partition.siblings > 1:
+                cause = (
+                    "A truncate has no lsn, so nothing says which rows of other partitions came before it."
+                )
+                raise Stop(
+                    truncate.offset,
+                    Halt("truncate", cause, f"Run `brew-cdc rebuild {layout.table} --snapshot`."),
+                )
+        if not runs or self._table.envelope == "outbox":
+            return layout
+        by_offset = not any(change.lsn or change.tombstone for changes in runs.values() for change in changes)
+        if by_offset and partition.topic_id not in layout.offset_ordered:
+            layout = replace(
+                layout, offset_ordered=layout.offset_ordered | {partition.topic_id: partition.siblings}
+            )
+        return replace(layout, wrapped=self._reader.wrapped, unwrapped=self._reader.unwrapped)
+
+    def _learn(
+        self, layout: Layout, key: ShapeKey, changes: list[Change], messages: Sequence[Message]
+    ) -> Layout:
+        shape, first = self._shape(key), changes[0].offset
+        try:
+            if not shape.delete and self._table.envelope != "outbox":
+                self._refuse_other_key(
+                    shape, next(message for message in messages if message.offset() == first)
+                )
+            return learned(layout, shape, [change.row for change in changes], self._secret)
+        except Halt as halt:
+            raise Stop(first, halt) from None
+
+    def _refuse_other_key(self, shape: Shape, message: Message) -> None:
+        """Postgres reports deletes and key changes by its own key, so any other would keep or merge rows."""
+        key = self._reader.message_key(message)[0]
+        fields = [name for name in key if not name.startswith("__dbz__")] if type(key) is dict else []
+        if fields and set(shape.fields) >= set(fields) != {shape.matched[name] for name in self._table.key}:
+            raise Halt(
+                "key-differs",
+                f"The source's key is {', '.join(fields)}, and the config's is {', '.join(self._table.key)}.",
+                f"Set key to the source's, then run `brew-cdc rebuild {self._policy.layout.table}`.",
+            )
+
+    def _shape(self, key: ShapeKey) -> Shape:
+        schema, delete, fields = key
+        return Shape(self._table, fields, schema, delete)
+
+    def _plan(self, key: ShapeKey) -> Plan:
+        plan = self._plans.get(key) or Plan(self._shape(key), self._policy)
+        # A column that has only been NULL may have no type yet, and is looked at again.
+        if len(plan.columns) == len(plan.shape.stored) and len(self._plans) < _MAX_PLANS:
+            self._plans[key] = plan
+        return plan
+
+    def _add_rows(self, plan: Plan, changes: list[Change], partition: Partition, result: Result) -> None:
+        rows, outcome = plan.rows(changes, partition.number)
+        result.rows.append(rows)
+        result.unlisted.update(dict.fromkeys(plan.shape.unlisted, len(changes)))
+        if outcome.failures and plan.shape.schema is None:
+            self._refuse_new_type(plan, changes, outcome)
+        for index, failure in outcome.failures.items():
+            if changes[index].op != NEW_KEY:
+                result.unusable[changes[index].offset] = failure
+        if outcome.forgotten:
+            result.skipped["forgotten"] += sum(changes[index].op != NEW_KEY for index in outcome.forgotten)
+        result.newly_forgotten += outcome.newly_forgotten.values()
+        # An update that ties a row to a forgotten person must take the row's earlier state away too.
+        if updates := [changes[index] for index in outcome.newly_forgotten if changes[index].op == "u"]:
+            deletes = Plan(self._shape((plan.shape.schema, True, plan.shape.fields)), self._policy)
+            result.rows.append(
+                deletes.rows([replace(change, op="d") for change in updates], partition.number)[0]
+            )
+
+    def _refuse_new_type(self, plan: Plan, changes: list[Change], outcome: Outcome) -> None:
+        """With no schema, only values show a change of type. A later value of the old type shows a stray."""
+        last_good: dict[str, int] = {}
+        for index, failure in sorted(outcome.failures.items()):
+            name = failure.column
+            source_field, source = plan.shape.stored[name], plan.columns[name].source
+            if seen := hints_at_new_type(changes[index].row[source_field], source):
+                if name not in last_good:
+                    good = (
+                        i
+                        for i, change in enumerate(changes)
+                        if _is_good(change.row[source_field], i, outcome)
+                    )
+                    last_good[name] = max(good, default=-1)
+                if last_good[name] < index:
+                    raise Stop(
+                        changes[index].offset, incompatible(self._policy.layout.table, name, source, seen)
+                    )
+
+
+def _is_good(value: Any, index: int, outcome: Outcome) -> bool:
+    return value is not None and index not in outcome.failures
+
+
+def _is_a_name(name: str) -> bool:
+    return 0 < len(name) <= MAX_NAME_LENGTH and "\0" not in name
+
+
+def count_ops(rows: pa.Table) -> dict[str, int]:
+    return {entry["values"]: entry["counts"] for entry in pc.value_counts(rows["_op"]).to_pylist()}

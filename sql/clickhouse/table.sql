@@ -1,0 +1,12 @@
+-- A table's rows and delete markers. It has no partitions and never cleans markers away: either
+-- would bring rows back. The comment is its identity in the ledger, which survives a backup but not a DROP.
+CREATE TABLE IF NOT EXISTS $name $on_cluster
+(
+    $columns,
+    _version UInt256 COMMENT 'epoch, position, offset and repair, 64 bits each',
+    _deleted UInt8,
+    _lsn UInt64 COMMENT 'the lsn of the change, or its offset where it has none'
+)
+ENGINE = ${replicated}ReplacingMergeTree(_version, _deleted)
+ORDER BY ($key) SETTINGS $durable
+COMMENT $comment;

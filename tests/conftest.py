@@ -1,0 +1,34 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from pipeline.embedded.broker import EmbeddedBroker
+from pipeline.embedded.clickhouse import EmbeddedClickHouse
+from tests.support.site import Site
+
+pytest_plugins = ["tests.support.stack"]
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def clickhouse(tmp_path_factory):
+    """Far from UTC, like the workers that `Site` starts, so that any use of a local time shows."""
+    with EmbeddedClickHouse(tmp_path_factory.mktemp("clickhouse"), timezone="Asia/Kathmandu") as server:
+        yield server
+
+
+@pytest.fixture
+def site(tmp_path, clickhouse, kafka):
+    """A group, topics and a ClickHouse database of the test's own, on Apache Kafka."""
+    with Site(tmp_path, clickhouse, kafka) as made:
+        yield made
+
+
+@pytest.fixture
+def embedded_site(tmp_path, clickhouse):
+    """The same on the embedded broker: it needs no Java, but takes seconds to join."""
+    with EmbeddedBroker() as broker, Site(tmp_path, clickhouse, broker) as made:
+        yield made

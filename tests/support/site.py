@@ -1,0 +1,239 @@
+"""Runs brew-cdc as a user would: a config file, the command in a process of its own, and real servers."""
+
+import copy
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from decimal import Decimal
+
+import tomlkit
+import urllib3
+from confluent_kafka import Consumer, Producer, TopicPartition
+
+from pipeline.config.load import load_config
+from pipeline.embedded.processes import Child, free_port
+from tests.support.events import CUSTOMERS, SECRET
+from tests.support.recordings import partition_of
+
+
+def eventually(read, wanted, seconds=60):
+    """Waits until `read()` gives `wanted`. A failed query counts as not yet."""
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        try:
+            if read() == wanted:
+                return
+        except (QueryFailed, urllib3.exceptions.HTTPError):
+            pass
+        time.sleep(0.1)
+    assert read() == wanted
+
+
+class QueryFailed(Exception):
+    pass
+
+
+class Running:
+    """A command in the background."""
+
+    def __init__(self, child, log_file, port):
+        self.child = child
+        self.pid = child.pid
+        self.url = f"http://127.0.0.1:{port}"
+        self._log_file = log_file
+
+    @property
+    def log(self):
+        return self._log_file.read_text()
+
+    def metric(self, series):
+        lines = urllib3.request("GET", f"{self.url}/metrics", retries=False).data.decode().splitlines()
+        return next((float(line.split()[-1]) for line in lines if line.startswith(f"{series} ")), None)
+
+    def wait_for_log(self, text, seconds=60):
+        try:
+            eventually(lambda: text in self.log, True, seconds)
+        except AssertionError:
+            raise AssertionError(f"{text!r} is not in:\n{self.log}") from None
+
+    def wait(self, seconds=60):
+        """Its exit code."""
+        eventually(lambda: self.child.poll() is None, False, seconds)
+        return self.child.poll()
+
+    def stop(self, how=signal.SIGTERM):
+        os.kill(self.pid, how)
+        return self.wait()
+
+
+class Site:
+    """Change `config` freely: it is written out for each command. `broker` is Apache Kafka or the embedded one."""
+
+    def __init__(self, folder, clickhouse, broker):
+        self.folder = folder
+        self.clickhouse = clickhouse
+        self.broker = broker
+        self.name = f"t{uuid.uuid4().hex[:10]}"
+        self.config = {
+            "kafka": {"brokers": broker.brokers, "group": self.name, "options": {"session.timeout.ms": 4000}},
+            "clickhouse": {"url": clickhouse.url, "database": self.name},
+            "privacy": {"secret": SECRET},
+            "batch": {"seconds": 0.05},
+            "tables": {},
+        }
+        self.environment = {"TZ": "America/St_Johns", "COLUMNS": "200"}
+        self.partitions = {}
+        self.output = ""  # of every command that has been waited for
+        self._running = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        for running in self._running:
+            running.child.kill()
+            running.child.stop()
+            print(running.log)
+
+    def table(self, name="customers", columns=CUSTOMERS, *, partitions=1, create=True, **settings):
+        """Configures a table, and creates its topic unless `topic` names one that something else makes."""
+        if "topic" not in settings and "topic_pattern" not in settings:
+            settings["topic"] = f"{self.name}.public.t{len(self.config['tables'])}"
+            if create:
+                self.create_topic(settings["topic"], partitions)
+        table = self.config["tables"][name] = {"key": ["id"], **settings, "columns": copy.deepcopy(columns)}
+        return table
+
+    def topic(self, table="customers"):
+        return self.config["tables"][table]["topic"]
+
+    def create_topic(self, topic, partitions=1, config=None):
+        self.partitions[topic] = partitions
+        if hasattr(self.broker, "create_topic"):
+            self.broker.create_topic(topic, partitions, config)
+
+    def produce(self, records, table="customers", *, partition=None, **options):
+        """Spreads records by key, as Debezium would. One with no topic goes to the table's."""
+        failures = []
+        settings = {"bootstrap.servers": self.broker.brokers, "enable.idempotence": True, "log_level": 0}
+        producer = Producer(settings | {"message.max.bytes": 10**8} | options)
+        for record in records:
+            topic = record.topic or self.topic(table)
+            number = (
+                partition_of(record.key, self.partitions.get(topic, 1)) if partition is None else partition
+            )
+            producer.produce(
+                topic,
+                record.value,
+                record.key,
+                number,
+                headers=list(record.headers),
+                on_delivery=lambda error, _: error and failures.append(error),
+            )
+        assert producer.flush(60) == 0
+        assert not failures
+
+    def write_config(self, port=None):
+        """Returns the file. Each gets a name and a port of its own, so that workers can run side by side."""
+        file = self.folder / f"{uuid.uuid4().hex[:8]}.toml"
+        listen = {"http": {"listen": f"127.0.0.1:{port or free_port()}"}}
+        file.write_text(tomlkit.dumps(listen | self.config), encoding="utf-8")
+        return file
+
+    def loaded_config(self):
+        return load_config(self.write_config())
+
+    def command(self, *arguments, code=0, input=None, seconds=180):
+        """Runs it to its end. Returns the finished process, with `stdout` and `stderr` as text."""
+        done = subprocess.run(
+            [sys.executable, "-m", "pipeline", *map(str, arguments), "--config", self.write_config()],
+            cwd=self.folder,
+            env=os.environ | self.environment,
+            input=input or "",
+            capture_output=True,
+            text=True,
+            timeout=seconds,
+            check=False,
+        )
+        self.output += done.stdout + done.stderr
+        assert done.returncode == code, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    def json(self, *arguments, code=0):
+        return json.loads(self.command(*arguments, "--json", code=code).stdout)
+
+    def run(self, code=0):
+        """`run --until-idle`. Returns its log."""
+        log = self.command("run", "--until-idle", code=code).stderr
+        assert "Internal error" not in log, log
+        return log
+
+    def start(self, *arguments, program=("-m", "pipeline")):
+        """In the background; by default the worker. `program` may be a script that plants a fault first."""
+        port, log_file = free_port(), self.folder / f"{uuid.uuid4().hex[:8]}.log"
+        with log_file.open("wb") as log:
+            child = Child(
+                [sys.executable, *program, *(arguments or ["run"])],
+                cwd=self.folder,
+                env=os.environ | self.environment | {"BREW_CDC_CONFIG": str(self.write_config(port))},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        self._running.append(Running(child, log_file, port))
+        return self._running[-1]
+
+    def sql(self, query):
+        """Rows as dicts, with no digit lost. `$db` stands for the site's database."""
+        url = (
+            f"{self.clickhouse.url}/?default_format=JSONEachRow&output_format_json_quote_64bit_integers=0"
+            "&output_format_json_quote_denormals=1&wait_end_of_query=1"
+        )
+        answer = urllib3.request(
+            "POST", url, body=query.replace("$db", self.name).encode(), retries=False, timeout=120
+        )
+        if answer.status != 200:
+            raise QueryFailed(answer.data.decode(errors="replace"))
+        return [
+            json.loads(line.decode(errors="surrogateescape"), parse_float=Decimal)
+            for line in answer.data.splitlines()
+        ]
+
+    def value(self, query):
+        (row,) = self.sql(query)
+        (value,) = row.values()
+        return value
+
+    def rows(self, table="customers", columns="* EXCEPT updated_at", order="id"):
+        return self.sql(f"SELECT {columns} FROM $db.`{table}` ORDER BY {order}")
+
+    def statuses(self, table="customers"):
+        return {row["id"]: row["status"] for row in self.rows(table, "id, status")}
+
+    def dead_letters(self):
+        rows = self.sql("SELECT offset, column, reason FROM $db_cdc.dead_letters FINAL ORDER BY ALL")
+        return [tuple(row.values()) for row in rows]
+
+    def conditions(self):
+        """{(table, kind): its cause and cure}, of the open halts and notices."""
+        rows = self.sql("SELECT * FROM $db_cdc.conditions FINAL WHERE open")
+        return {(row["table"], row["kind"]): f"{row['cause']} {row['cure']}" for row in rows}
+
+    def commits(self, table="customers"):
+        """{partition: (offset, metadata)}"""
+        topic = self.topic(table)
+        wanted = [TopicPartition(topic, number) for number in range(self.partitions[topic])]
+        with Consumer({"bootstrap.servers": self.broker.brokers, "group.id": self.name}) as consumer:
+            found = consumer.committed(wanted, timeout=30)
+        return {each.partition: (each.offset, each.metadata) for each in found if each.offset >= 0}
+
+    def commit(self, offset, metadata="", table="customers", partition=0):
+        """With no metadata, this is what a reset does."""
+        with Consumer({"bootstrap.servers": self.broker.brokers, "group.id": self.name}) as consumer:
+            consumer.commit(
+                offsets=[TopicPartition(self.topic(table), partition, offset, metadata)], asynchronous=False
+            )
