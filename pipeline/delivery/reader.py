@@ -58,12 +58,13 @@ class Reader:
         places = zip(
             map(Message.topic, messages),
             map(Message.partition, messages),
-            map(Message.error, messages),
+            map(id, map(Message.error, messages)),  # a KafkaError cannot be compared with None
             strict=True,
         )
         start = 0
-        for (topic, number, error), same in groupby(places):
+        for (topic, number, _), same in groupby(places):
             run = messages[start : (start := start + len(list(same)))]
+            error = run[0].error()
             if error and (refused := denial(error, self._settings)):
                 raise refused
             if (partition := self._reading.get((topic, number))) is None:
