@@ -14,7 +14,7 @@ from pipeline.config.tables import TableSettings
 from pipeline.errors import Halt
 from pipeline.events import envelope
 from pipeline.rows.evolution import Shape, learned
-from pipeline.rows.layout import Layout, configured, new_layout
+from pipeline.rows.layout import Layout, Seen, configured, new_layout
 from pipeline.types.wire import avro_branch, from_avro
 
 _ADDED_BY_DEBEZIUM = "__"  # what ExtractNewRecordState adds to a row starts with this
@@ -65,7 +65,7 @@ class _Row:
 
 
 def _effects(layout: Layout, old: _Row, new: _Row) -> Iterator[Effect]:
-    layout = replace(layout, shapes=(old.shape.fields,))
+    layout = replace(layout, shapes=(Seen(old.shape.fields, (0, 1)), Seen(new.shape.fields, (0, 2))))
     names_only = copy(new.shape)
     names_only.stored = {}
     try:
