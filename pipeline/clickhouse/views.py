@@ -1,12 +1,19 @@
 """The views that analysts read."""
 
 import hashlib
+import logging
+from functools import cache
 from typing import NamedTuple
 
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
-from pipeline.clickhouse.tables import HISTORY, OURS
+from pipeline.clickhouse.tables import HISTORY, OURS, comments
+from pipeline.errors import Halt
 from pipeline.rows.layout import Column, Layout
+
+log = logging.getLogger(__name__)
+
+FRESHNESS = "freshness"
 
 _MOMENT = "DateTime64(6, 'UTC')"
 _MEANINGS = {
@@ -31,6 +38,26 @@ class Field(NamedTuple):
     comment: str
 
 
+_FRESHNESS_FIELDS = [
+    Field("table", "_row.table", "String", "The name of its view."),
+    Field(
+        "current_as_of",
+        "_row.current_as_of",
+        f"Nullable({_MOMENT})",
+        "The source's changes up to this time are stored. NULL where that is not known.",
+    ),
+    Field(
+        "age_seconds",
+        "dateDiff('second', _row.current_as_of, greatest(_row.current_as_of, now64(6)))",
+        "Nullable(Int64)",
+        "How long ago that is.",
+    ),
+    Field("dead_letters", "_row.dead_letters", "UInt64", "Changes that could not be used, and are missing."),
+    Field("halted", "toBool(_row.halt != '')", "Bool", "Whether it waits for an operator."),
+    Field("halt", "_row.halt", "String", "Why, and the cure."),
+]
+
+
 def view_names(table: str, history: bool) -> list[str]:
     return [table, f"{table}_history", f"{table}_as_of"] if history else [table]
 
@@ -43,15 +70,44 @@ def live_rows(server: Server, layout: Layout) -> str:
 
 
 def history_rows(server: Server, layout: Layout) -> str:
-    """A query for every change, with `_from` and `_to`."""
+    """A query for every change, with `_from` and `_to`. One with `_echo` only repeats a delete."""
     name, physical = server.table(layout.physical + HISTORY), literal(layout.physical)
     return server.statements("history_rows.sql", name=name, physical=physical, key=identifiers(layout.key))[0]
 
 
+def freshness_rows(server: Server) -> str:
+    """A query for what the freshness view shows, and each live table's `table_id`."""
+    return server.statements("freshness_rows.sql", ours=literal(OURS), cdc_name=literal(server.cdc_database))[
+        0
+    ]
+
+
 def publish(server: Server, layout: Layout, existing: dict[str, str]) -> bool:
     """Points the views at the layout's tables. `existing` has their digests. Says whether any changed."""
+    _publish_freshness(server)
+    return _replace(server, _definitions(server, layout), existing)
+
+
+def _publish_freshness(server: Server) -> None:
+    try:
+        existing = comments(server, server.database, [FRESHNESS])
+    except Halt as halt:
+        if halt.kind != "name-taken":
+            raise
+        _warn_once(f"There is no freshness view: {halt}")  # no reason to stop copying
+        return
+    definition = _declared(_FRESHNESS_FIELDS), _select(_FRESHNESS_FIELDS, freshness_rows(server))
+    _replace(server, {FRESHNESS: definition}, existing)
+
+
+@cache
+def _warn_once(text: str) -> None:
+    log.warning("%s", text)
+
+
+def _replace(server: Server, definitions: dict[str, tuple[str, str]], existing: dict[str, str]) -> bool:
     changed = False
-    for name, (columns, query) in _definitions(server, layout).items():
+    for name, (columns, query) in definitions.items():
         digest = hashlib.sha256((columns + query).encode()).hexdigest()[:16]
         if existing.get(name) != digest:
             comment = literal(OURS + digest)
@@ -73,12 +129,15 @@ def _definitions(server: Server, layout: Layout) -> dict[str, tuple[str, str]]:
     table, history, as_of = view_names(layout.table, history=True)
     views = {table: (_declared(fields), _select(fields, live_rows(server, layout)))}
     if layout.history:
-        changes = history_rows(server, layout)
+        changes = f"SELECT * FROM ({history_rows(server, layout)}) WHERE NOT _echo"
         own = [
             Field("op", "toString(_row._op)", "String", "r snapshot, c insert, u update, d delete"),
             Field("valid_from", "_row._from", _MOMENT, "When the source committed the change."),
             Field(
-                "valid_to", "_row._to", f"Nullable({_MOMENT})", "When the next one came; NULL for the last."
+                "valid_to",
+                "_row._to",
+                f"Nullable({_MOMENT})",
+                "When it was replaced or truncated; else NULL.",
             ),
         ]
         own = [

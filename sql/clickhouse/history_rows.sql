@@ -1,11 +1,11 @@
 -- Each change with the time that it held: until the key's next change, or the next truncate.
-SELECT *, if(_next IS NULL OR _truncated < _next, _truncated, _next) AS _to
+SELECT *, if(_deleted = 0 AND (_next IS NULL OR _truncated < _next), _truncated, _next) AS _to
 FROM
 (
     SELECT
         *,
-        leadInFrame(toNullable(_from)) OVER (
-            PARTITION BY $key ORDER BY _version ROWS BETWEEN CURRENT ROW AND 1 FOLLOWING
+        min(if(_echo, NULL, _from)) OVER (
+            PARTITION BY $key ORDER BY _version DESC ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
         ) AS _next,
         arrayFirst(
             _cut -> (_cut.1, _cut.2) > (_epoch, _lsn),
@@ -16,8 +16,13 @@ FROM
         ).3 AS _truncated
     FROM
     (
-        -- A transaction that straddled the snapshot may carry an earlier time than the snapshot's row.
-        SELECT *, max(_changed_at) OVER (PARTITION BY $key ORDER BY _version ROWS UNBOUNDED PRECEDING) AS _from
+        SELECT
+            *,
+            -- A transaction that straddled the snapshot may carry an earlier time than the snapshot's row.
+            max(_changed_at) OVER _so_far AS _from,
+            -- An unwrapped stream may tell of one delete twice: as a row, and as a tombstone.
+            _deleted AND lagInFrame(_deleted) OVER _so_far AS _echo
         FROM $name FINAL
+        WINDOW _so_far AS (PARTITION BY $key ORDER BY _version ROWS UNBOUNDED PRECEDING)
     )
 );
