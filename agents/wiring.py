@@ -8,8 +8,9 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import faust
@@ -77,19 +78,21 @@ def run(config: Config, *, until_idle: bool) -> NoReturn:
 def _add_agent(app: App, worker: Worker, lane: Lane) -> ChannelT[Any]:
     channel = app.channel()
 
+    def step(action: Callable[[Work], None], work: Work) -> None:
+        with _ending_the_worker(worker, f"The agent of {lane.name}"):  # the last store is never awaited
+            action(work)
+
     async def copy_table(stream: AsyncIterable[Work]) -> None:
         """Decodes each batch while the one before it is being stored."""
         loop = asyncio.get_running_loop()
         storing: asyncio.Future[None] | None = None
-        try:
+        with _ending_the_worker(worker, f"The agent of {lane.name}"):
             async for work in stream:
-                await loop.run_in_executor(_decoding, lane.prepare, work)
+                await loop.run_in_executor(_decoding, step, lane.prepare, work)
                 if storing:
                     await storing
-                storing = loop.run_in_executor(_storing, lane.store, work)
-        except Exception as error:  # Faust's supervisor would restart the agent without its batch
-            cause = f"The agent of {lane.name} crashed: {without_message(error)}."
-            worker.context.fail(Fatal("internal-error", cause, "Nothing is lost. Please report it."))
+                storing = loop.run_in_executor(_storing, step, lane.store, work)
+            raise EOFError  # nothing ends a channel but a fault
 
     app.agent(channel, name=f"brew-cdc.{lane.name}")(copy_table)
     return channel
@@ -102,23 +105,36 @@ def _add_feed(app: App, worker: Worker, channels: dict[Lane, ChannelT[Any]]) -> 
         async def feed_agents(self) -> None:
             loop = asyncio.get_running_loop()
             app.flow_control.resume()  # channels stay shut until Faust's own consumer would open them
-            worker.start()
-            while not worker.finished:
-                for lane, work in await loop.run_in_executor(_reading, worker.turn):
-                    await channels[lane].send(value=work)
-            loop.call_later(
-                SHUTDOWN_SECONDS, _exit, worker.context.failure.exit_code if worker.context.failure else 0
-            )
+            with _ending_the_worker(worker, "The feed"):
+                worker.start()
+                while not worker.finished:
+                    for lane, work in await loop.run_in_executor(_reading, worker.turn):
+                        await channels[lane].send(value=work)
+            loop.call_later(SHUTDOWN_SECONDS, _give_up, worker)
             _exit(await loop.run_in_executor(_reading, worker.close))
 
     async def flush(*_: object, **__: object) -> None:
         """Holds Faust's shutdown back, so that the agents can finish. The feed then ends the process."""
         worker.stopping = True
         await asyncio.sleep(SHUTDOWN_SECONDS)
-        log.warning("A server does not answer. What is not stored will be read again at the next start.")
-        _exit(0)
+        _give_up(worker)
 
     app.on_before_shutdown.connect(flush)
+
+
+@contextmanager
+def _ending_the_worker(worker: Worker, who: str) -> Iterator[None]:
+    """Faust's supervisor would restart what crashed or was cancelled, but without its batch."""
+    try:
+        yield
+    except BaseException as error:
+        cause = f"{who} crashed: {without_message(error)}."
+        worker.context.fail(Fatal("internal-error", cause, "Nothing is lost. Please report it."))
+
+
+def _give_up(worker: Worker) -> NoReturn:
+    log.warning("A server does not answer. What is not stored will be read again at the next start.")
+    _exit(worker.context.failure.exit_code if worker.context.failure else 0)
 
 
 def _exit(code: int) -> NoReturn:

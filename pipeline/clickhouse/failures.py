@@ -22,6 +22,7 @@ _REFUSED = {
     "ILLEGAL_COLUMN",
     "ILLEGAL_TYPE_OF_ARGUMENT",
     "NOT_IMPLEMENTED",
+    "SETTING_CONSTRAINT_VIOLATION",
     "SUPPORT_IS_DISABLED",
     "SYNTAX_ERROR",
     "TYPE_MISMATCH",
@@ -31,6 +32,7 @@ _REFUSED = {
     "VIOLATED_CONSTRAINT",
 }
 _GRANT = re.compile(r"necessary to have the grant ([A-Z][A-Z ,]*).*? ON (\S+?)\.? ")
+_FIXED_SETTING = re.compile(r"Setting \w+ is readonly")  # the client says so before it asks the server
 
 
 class Stale(Unavailable):
@@ -41,6 +43,10 @@ class Missing(Unavailable):
     """A table or database is not there."""
 
 
+class TooLarge(Unavailable):
+    """The server lacks the memory for this statement. A smaller one may pass."""
+
+
 def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
     name: str | None = getattr(error, "name", None)
     server = f"ClickHouse at {settings.url}"
@@ -48,6 +54,10 @@ def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
         return Stale("The table's catalog entry, suppression list or ledger changed meanwhile. Try again.")
     if name in _MISSING:
         return Missing(f"{server} lacks a table of {settings.database}_cdc. `brew-cdc run` creates them.")
+    if name == "MEMORY_LIMIT_EXCEEDED":
+        return TooLarge(f"{server} answers {name}.")
+    if name == "READONLY" or _FIXED_SETTING.fullmatch(str(error)):
+        return Unavailable(f"{server} is read-only for {settings.user!r}, or lets it change no settings.")
     if name in _LOGIN:
         cause = f"{server} refuses the login of {settings.user!r}."
         return Fatal("clickhouse-access", cause, "Correct clickhouse.user and clickhouse.password.")

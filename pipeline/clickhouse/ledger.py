@@ -3,12 +3,20 @@
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from pipeline.clickhouse.server import Server
-from pipeline.clickhouse.sql import literal
+from pipeline.clickhouse.sql import identifier, identifiers, literal
 from pipeline.events.order import Mark
 from pipeline.rows.transform import Partition
 
 Place = tuple[str, int]  # topic id and partition
+
+_SENT = {
+    **dict.fromkeys(("partition", "pass", "first_offset", "last_offset"), "Int64"),
+    **dict.fromkeys(("epoch", "events", "high"), "UInt64"),
+    "changed_at": "DateTime64(6, 'UTC')",
+}
 
 
 class Progress(NamedTuple):
@@ -47,8 +55,15 @@ class Ledger:
         span = {"pass": pass_, "first_offset": offsets.start, "last_offset": offsets.stop - 1}
         return self._owner | place | span | {"outcome": "applied"} | more
 
-    def add(self, rows: list[dict[str, Any]]) -> None:
-        self._server.insert("processed_offsets", rows)
+    def add(self, rows: list[dict[str, Any]], fence: str = "1") -> None:
+        """Raises Stale if `fence` is false. Merged rows cannot show a gap, so none may be written across one."""
+        if rows:
+            sent = ", ".join(f"{identifier(name)} {_SENT.get(name, 'String')}" for name in rows[0])
+            self._server.execute(
+                f"INSERT INTO {self._server.table('processed_offsets')} ({identifiers(rows[0])}) "
+                f"SELECT * FROM input({literal(sent)}) WHERE throwIf(NOT ({fence})) = 0 FORMAT JSONEachRow",
+                msgspec.json.Encoder().encode_lines(rows),
+            )
 
     def holds(self, reached: Iterable[tuple[Partition, int, int]]) -> str:
         """A condition: each (partition, pass, next offset) is still recorded. A restore from backup breaks it."""
@@ -68,6 +83,15 @@ def epochs(server: Server, table: str) -> dict[Place, int]:
         f"WHERE table = {literal(table)} GROUP BY topic_id, partition"
     )
     return {(row["topic_id"], row["partition"]): row["latest"] for row in rows}
+
+
+def topic_ids(server: Server, table: str, topic: str) -> set[str]:
+    """Those under which the table has read a topic of this name."""
+    rows = server.query(
+        f"SELECT DISTINCT topic_id FROM {server.cdc}.processed_offsets "
+        f"WHERE table = {literal(table)} AND topic = {literal(topic)}"
+    )
+    return {row["topic_id"] for row in rows}
 
 
 def marks_from(server: Server, table: str, starts: dict[Place, int]) -> dict[Place, list[Mark]]:

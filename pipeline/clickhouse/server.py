@@ -32,13 +32,18 @@ _SETTINGS = {
     "output_format_json_quote_64bit_integers": 0,
     "output_format_arrow_string_as_string": 0,
     "use_query_cache": 0,
+    "select_sequential_consistency": 1,  # on any replica, also in ClickHouse Cloud, read what was acknowledged
     "mutations_sync": 2,
     "alter_sync": 2,
     "allow_nondeterministic_mutations": 1,  # they take their keys from a subquery
     "wait_end_of_query": 1,  # else an error after the first bytes looks like a short answer
 }
-# The ledger and the TOAST look-up must read what any replica has acknowledged.
-_CLUSTER_SETTINGS = {"insert_quorum": "auto", "insert_quorum_parallel": 0, "select_sequential_consistency": 1}
+_CLUSTER_SETTINGS = {
+    # Sequential consistency holds for replicated tables only after inserts of this kind.
+    "insert_quorum": "auto",
+    "insert_quorum_parallel": 0,
+    "distributed_ddl_output_mode": "throw_only_active",  # a replica that is down catches up later
+}
 _DURABLE = "fsync_after_insert = 1"
 
 
@@ -118,8 +123,10 @@ class Server:
             yield connection
         except (ClickHouseError, urllib3.exceptions.HTTPError, OSError) as error:
             failure = sorted_failure(error, self.settings)
-            if not isinstance(failure, Stale):
-                self._connection = None  # the server may come back as another version, or with other limits
+            # The server may come back as another version, or with other limits.
+            if not isinstance(failure, Stale) and (dropped := self._connection):
+                self._connection = None
+                dropped[0].close()  # else each retry would leave a pool of connections behind
             raise failure from None
 
     def _connect(self) -> tuple[Client, dict[str, Any]]:

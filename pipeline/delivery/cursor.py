@@ -20,6 +20,7 @@ from pipeline.rows.transform import Partition
 log = logging.getLogger(__name__)
 
 MARKER = "brew-cdc pass "
+REWOUND = "offsets-rewound"
 
 
 @dataclass(eq=False)
@@ -50,12 +51,19 @@ def open_cursors(
     commits: dict[Partition, Commit],
 ) -> dict[Partition, Cursor]:
     progress = book.progress()
+    rewound = {
+        (each.topic, each.partition): Halt(each.kind, each.cause, each.cure)
+        for each in conditions.open_conditions(target.server, target.layout.table)
+        if each.kind == REWOUND
+    }
     cursors = {}
     for partition in partitions:
         known = progress.get((partition.topic_id, partition.number))
-        cursors[partition] = _open(
-            target, book, partition, cluster.offsets(partition), commits.get(partition), known
-        )
+        cursor = _open(target, book, partition, cluster.offsets(partition), commits.get(partition), known)
+        # New records soon hide that the partition was cut short, so only a reset ends this halt.
+        if known and cursor.pass_ == known.last_pass:
+            cursor.halt = rewound.get((partition.topic, partition.number), cursor.halt)
+        cursors[partition] = cursor
     starts = {partition: cursor.stored for partition, cursor in cursors.items()}
     for partition, marks in load_marks(target, starts).items():
         cursors[partition].order.known = marks
@@ -73,9 +81,24 @@ def load_marks(target: Target, starts: dict[Partition, int]) -> dict[Partition, 
             first_marks.append(
                 (partition, Mark(0, max(siblings, default=max(epochs.values(), default=-1) + 1), 0))
             )
+    read_before = {topic_id for topic_id, _ in epochs}
+    for topic, topic_id in {(p.topic, p.topic_id) for p in starts if p.topic_id not in read_before}:
+        if epochs and ledger.topic_ids(server, table, topic) - {topic_id}:
+            cause = (
+                f"{topic} was deleted and made again. Changes that were not read from it are lost, "
+                "so deleted rows may remain."
+            )
+            _give_notice(target, conditions.WHOLE_TABLE, "topic-recreated", cause)
     ledger.add_marks(server, table, first_marks)
     marks = ledger.marks_from(server, table, {(p.topic_id, p.number): offset for p, offset in starts.items()})
     return {partition: marks[partition.topic_id, partition.number] for partition in starts}
+
+
+def _give_notice(target: Target, place: tuple[str, int], kind: str, cause: str) -> None:
+    table = target.layout.table
+    cure = f"Run `brew-cdc rebuild {table} --snapshot`, or `brew-cdc verify --repair`."
+    log.warning("%s: %s %s", table, cause, cure)
+    conditions.add(target.server, [conditions.Condition(table, *place, kind, False, cause, cure)])
 
 
 def _open(
@@ -110,17 +133,12 @@ def _open(
     elif start > retained.stop:
         cause = f"{where} ends at offset {retained.stop}, and the ledger at {start}: Kafka has lost records."
         cure = f"Stop the workers, run `brew-cdc replay --from earliest --table {table}`, then `brew-cdc verify`."
-        cursor.halt = Halt("offsets-rewound", cause, cure)
+        cursor.halt = Halt(REWOUND, cause, cure)
     elif (start := max(start, retained.start)) > min(done, cursor.stored):
         skipped = range(min(done, cursor.stored), start)
         why = "had expired" if start == retained.start else "were skipped by a reset of the group"
         cause = f"The copy may be incomplete: offsets {skipped.start} to {start - 1} of {where} {why}."
-        cure = f"Run `brew-cdc rebuild {table} --snapshot`, or `brew-cdc verify --repair`."
-        log.warning("%s: %s %s", table, cause, cure)
-        notice = conditions.Condition(
-            table, partition.topic, partition.number, "incomplete", False, cause, cure
-        )
-        conditions.add(target.server, [notice])
+        _give_notice(target, (partition.topic, partition.number), "incomplete", cause)
         book.add([book.row(partition, pass_, skipped, outcome="skipped")])
         cursor.prepared, cursor.stored, cursor.in_ledger = start, start, True
     elif reset:

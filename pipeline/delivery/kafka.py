@@ -65,7 +65,9 @@ def new_consumer(settings: KafkaSettings, **more: Any) -> Consumer:
 
 def denial(error: KafkaError, settings: KafkaSettings) -> Fatal | None:
     """Retrying cannot mend a wrong password or a missing right."""
-    if error.code() not in _DENIED or "Disconnected" in error.str():  # a broker that stops during a login
+    if error.code() not in _DENIED or re.search(
+        "Disconnected|Local: ", error.str()
+    ):  # cut off during a login
         return None
     return Fatal(
         "kafka-access",

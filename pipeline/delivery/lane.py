@@ -1,6 +1,7 @@
 """One table's life in a worker: open, waiting to retry, or halted. No exception gets past it."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,14 @@ from dataclasses import dataclass, field
 from pipeline import metrics
 from pipeline.clickhouse import catalog, conditions
 from pipeline.clickhouse.conditions import Condition
-from pipeline.clickhouse.failures import Missing, Stale
+from pipeline.clickhouse.failures import Missing, Stale, TooLarge
 from pipeline.clickhouse.target import open_target
 from pipeline.delivery.batch import Batch
 from pipeline.delivery.context import Context
-from pipeline.delivery.cursor import Cursor
+from pipeline.delivery.cursor import REWOUND, Cursor
 from pipeline.delivery.member import Share
 from pipeline.delivery.session import Prepared, Session
+from pipeline.delivery.throttle import Throttle
 from pipeline.errors import Fatal, Halt, Unavailable, without_message
 from pipeline.rows.transform import Evolved, Partition
 
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_WAIT = 10
 _CRASHES_BEFORE_HALT = 3
+_RECHECK_SECONDS = 10
 
 
 @dataclass(eq=False)
@@ -33,6 +36,9 @@ class Opening:
     partitions: list[Partition]
     session: Session | None = None
     halt: Halt | None = None  # why there is no session
+    halted_at: dict[tuple[str, int], Halt] = field(default_factory=dict)  # the halt, where it has places
+    lasting: bool = False  # the halt came from a batch, so opening the table cannot tell if its cause is gone
+    recheck_at: float = math.inf
     revision: int = 0  # of the catalog entry that the halt concerns
     ended: bool = False
     reported: set[tuple[str, int]] = field(default_factory=set)
@@ -43,7 +49,7 @@ class Opening:
 
     @property
     def halts(self) -> dict[tuple[str, int], Halt]:
-        whole = {conditions.WHOLE_TABLE: self.halt} if self.halt else {}
+        whole = self.halted_at or ({conditions.WHOLE_TABLE: self.halt} if self.halt else {})
         return whole | {(c.partition.topic, c.partition.number): c.halt for c in self.cursors if c.halt}
 
 
@@ -67,14 +73,24 @@ class Lane:
         self._failures = self._crashes = 0
         self._pending_halt: Halt | None = None
         self._named: set[str] = set()
+        self._throttle = Throttle()
+
+    @property
+    def due(self) -> bool:
+        """It is time to `open` it: to go on after a failure, or to see whether a halt's cause is gone."""
+        return time.monotonic() >= (self.retry_at if self.opening.ended else self.opening.recheck_at)
 
     def open(self, share: Share, partitions: list[Partition]) -> None:
         context, opening = self._context, Opening(share, partitions)
+        rechecked = None if self.opening.ended else self.opening.halt
+        if rechecked and self.opening.lasting:
+            self._pending_halt = rechecked
         with self._guarded(opening):
             try:
                 opening.revision = catalog.load(context.server, self.name).revision
                 halt, self._pending_halt = self._pending_halt, None
                 if halt:
+                    opening.lasting = True
                     raise halt
                 target = open_target(context.server, context.config, self.name)
                 commits = context.cluster.commits(partitions)
@@ -82,16 +98,23 @@ class Lane:
                     context.config, target, context.writers, context.cluster, partitions, commits
                 )
                 # A hole on one partition makes the others' rows no more use than its own.
-                if lost := next((cursor.halt for cursor in session.cursors.values() if cursor.halt), None):
-                    others = [c.halt.cause for c in session.cursors.values() if c.halt and c.halt is not lost]
-                    raise Halt(lost.kind, " ".join([lost.cause, *others[:10]]), lost.cure)
+                opening.halted_at = {
+                    (p.topic, p.number): c.halt for p, c in session.cursors.items() if c.halt
+                }
+                if opening.halted_at:
+                    raise next(iter(opening.halted_at.values()))
                 opening.session = session
             except Fatal:
                 raise
             except Halt as halt:
-                opening.halt = halt
+                opening.halt = halt.with_traceback(None)
+                opening.recheck_at = time.monotonic() + _RECHECK_SECONDS
             self._close_earlier_halts(opening)
-            self.report_halts(opening)
+            self.report_halts(
+                opening, quietly=bool(rechecked and opening.halt and rechecked.kind == opening.halt.kind)
+            )
+            if rechecked and not opening.halt:
+                log.info("%s: no longer halted", self.name)
             if not partitions or all(cursor.stored >= cursor.end for cursor in opening.cursors):
                 self._recovered()
         self.opening = opening
@@ -104,7 +127,11 @@ class Lane:
     def store(self, work: Work) -> None:
         with self._guarded(work.opening):
             if work.prepared and work.opening.session and not work.opening.ended:
-                work.opening.session.store(work.prepared)
+                try:
+                    work.opening.session.store(work.prepared, self._throttle.pieces(work.batch.size))
+                except TooLarge:
+                    self._throttle.refused(work.batch.size)
+                    raise
                 self._name_unlisted(work.prepared)
                 self.report_halts(work.opening)
                 self._recovered()
@@ -124,26 +151,34 @@ class Lane:
         self.trouble = trouble
         self.end(opening)
 
-    def report_halts(self, opening: Opening) -> None:
+    def report_halts(self, opening: Opening, *, quietly: bool = False) -> None:
         new = {place: halt for place, halt in opening.halts.items() if place not in opening.reported}
         for text in dict.fromkeys(f"[{halt.kind}] {halt}" for halt in new.values()):
-            log.error("%s is halted: %s", self.name, text)
+            log.log(logging.DEBUG if quietly else logging.ERROR, "%s is halted: %s", self.name, text)
         halts = (Condition(self.name, *place, h.kind, True, h.cause, h.cure) for place, h in new.items())
         conditions.add(self._context.server, halts)
         opening.reported |= new.keys()
 
     def _close_earlier_halts(self, opening: Opening) -> None:
-        """A halt of these partitions is tried afresh, and is stored again if its cause is still there."""
+        """A halt that a batch raised is tried afresh, and is stored again if its cause is still there."""
         if not opening.partitions:  # a worker with no share of the table cannot tell
             return
         mine = {
             conditions.WHOLE_TABLE,
             *((partition.topic, partition.number) for partition in opening.partitions),
         }
-        earlier = conditions.open_conditions(self._context.server, self.name)
-        conditions.close(
-            self._context.server, (c for c in earlier if c.halted and (c.topic, c.partition) in mine)
+        standing = {(*place, halt.kind) for place, halt in opening.halts.items()}
+        # While another halt keeps the partitions from being looked at, theirs may well stand too.
+        unseen = opening.halt and not opening.halted_at
+        gone = (
+            each
+            for each in conditions.open_conditions(self._context.server, self.name)
+            if each.halted
+            and (each.topic, each.partition) in mine
+            and (each.topic, each.partition, each.kind) not in standing
+            and not (unseen and each.kind == REWOUND)
         )
+        conditions.close(self._context.server, gone)
 
     def _name_unlisted(self, prepared: Prepared) -> None:
         kept = self._context.config.tables[self.name].unlisted == "keep"
@@ -179,6 +214,8 @@ class Lane:
             self.end(opening)
         except Halt as halt:
             self._pending_halt = halt
+            if opening.halt:  # even storing a halt is refused
+                self.retry_later(opening, str(halt))
             self.end(opening)
         except Exception as error:
             self._crashes += 1

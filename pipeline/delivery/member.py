@@ -96,3 +96,7 @@ class Member:
     def _note(self, error: KafkaError) -> None:
         log.debug("Kafka reports %s", error.name())
         self._denied = self._denied or denial(error, self._settings)
+        if error.fatal() or error.code() == KafkaError._FATAL:  # the client will never join again
+            cause = f"Kafka has put this worker out of the group {self._settings.group} for good."
+            cure = "If kafka.options sets group.instance.id, give each worker its own. Then restart."
+            self._denied = Fatal("kafka-access", cause, cure)

@@ -78,15 +78,17 @@ class Session:
         batch.messages.clear()
         return prepared
 
-    def store(self, prepared: Prepared) -> None:
+    def store(self, prepared: Prepared, pieces: int = 1) -> None:
         """Rows, then dead letters, then the ledger. Only then may the offsets be committed."""
         if prepared.results:
             began = time.monotonic()
-            written = write(self.target, prepared.results, self.fence())
+            written = write(self.target, prepared.results, self.fence(), pieces)
             dead_letters.add(self._server, prepared.dead)
             dead_letters.remove(self._server, self.target.layout, prepared.mended)
             self._note_repeated_snapshots(prepared)
-            self._ledger.add([self._ledger_row(partition, prepared) for partition in prepared.results])
+            self._ledger.add(
+                [self._ledger_row(each, prepared) for each in prepared.results], self._recorded()
+            )
             for partition, offsets in prepared.offsets.items():
                 cursor = self.cursors[partition]
                 cursor.stored, cursor.in_ledger = offsets.stop, True
@@ -97,8 +99,12 @@ class Session:
 
     def fence(self) -> str:
         """A condition for ClickHouse: all that this session believes is still true."""
-        reached = ((c.partition, c.pass_, c.stored) for c in self.cursors.values() if c.in_ledger)
-        return f"{self.target.unchanged()} AND {self._ledger.holds(reached)}"
+        return f"{self.target.unchanged()} AND {self._recorded()}"
+
+    def _recorded(self) -> str:
+        return self._ledger.holds(
+            (c.partition, c.pass_, c.stored) for c in self.cursors.values() if c.in_ledger
+        )
 
     def _prepare_partition(
         self, cursor: Cursor, messages: list[Message], end: int, prepared: Prepared

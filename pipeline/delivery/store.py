@@ -17,8 +17,19 @@ class Written(NamedTuple):
     unknown_values: int
 
 
-def write(target: Target, results: dict[Partition, Result], fence: str) -> Written:
-    """Every step can be done twice. Whatever decides a row's version or values is stored before the row."""
+def write(target: Target, results: dict[Partition, Result], fence: str, pieces: int = 1) -> Written:
+    """Every step can be done twice. Whatever decides a row's version or values is stored before the row.
+
+    For a server that is short of memory, each statement is cut into `pieces`.
+    """
+
+    def look_up(keys: pa.Table) -> pa.Table:
+        return pa.concat_tables(map(target.look_up, _cut(keys, pieces)))
+
+    def insert(rows: pa.Table, suffix: str = "") -> None:
+        for piece in _cut(rows, pieces):
+            target.insert(piece, fence, suffix)
+
     server, layout = target.server, target.layout
     marks = [(partition, mark) for partition, result in results.items() for mark in result.order.new_marks]
     ledger.add_marks(server, layout.table, marks)
@@ -37,16 +48,21 @@ def write(target: Target, results: dict[Partition, Result], fence: str) -> Writt
     ops = {"t": len(truncations)} if truncations else {}
     unknown = 0
     if parts:
-        changes, moved = toast.fill(pa.concat_tables(parts), layout, target.look_up)
+        changes, moved = toast.fill(pa.concat_tables(parts), layout, look_up)
         if len(moved):
-            target.insert(moved, fence, tables.MOVED)
+            insert(moved, tables.MOVED)
         if layout.history:
-            target.insert(changes, fence, tables.HISTORY)
+            insert(changes, tables.HISTORY)
         rows = collapse(changes, layout.key)
-        target.insert(rows, fence)
+        insert(rows)
         ops |= count_ops(changes)
         unknown = len(pc.list_flatten(rows["_unknown"]))
     else:
         server.query(f"SELECT throwIf(NOT ({fence}))")
     suppressed.add(server, (entry for result in results.values() for entry in result.newly_forgotten))
     return Written(ops, unknown)
+
+
+def _cut(rows: pa.Table, pieces: int) -> list[pa.Table]:
+    length = len(rows) // pieces + 1
+    return [rows.slice(start, length) for start in range(0, len(rows) or 1, length)]

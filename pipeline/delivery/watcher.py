@@ -51,7 +51,7 @@ class Watcher:
             loop()
         except Problem as problem:
             self._context.fail(problem)
-        except Exception as error:
+        except BaseException as error:
             self._context.fail(
                 Fatal("internal-error", f"Internal error: {without_message(error)}.", "Please report it.")
             )
@@ -112,7 +112,7 @@ class Watcher:
             migrate(context.server)
             context.migrated = True
         for lane in self._lanes:
-            if lane.opening.ended and time.monotonic() >= lane.retry_at and not context.failure:
+            if lane.due and not context.failure:
                 share = self._member.share
                 partitions = (context.partitions or {}).get(lane.name, [])
                 lane.open(share, [each for each in partitions if (each.topic, each.number) in share.places])

@@ -1,0 +1,24 @@
+"""Cuts a table's inserts smaller while ClickHouse refuses them for lack of memory."""
+
+import math
+import time
+
+_SMALLEST = 2**17  # bytes of records; smaller inserts would trade this refusal for one of too many parts
+_DOUBLING_SECONDS = 60
+
+
+class Throttle:
+    def __init__(self) -> None:
+        self._allowed = math.inf
+        self._refused_at = time.monotonic()
+
+    def pieces(self, size: int) -> int:
+        """Into how many inserts to cut a batch of this many bytes."""
+        return math.ceil(size / self._limit()) or 1
+
+    def refused(self, size: int) -> None:
+        self._allowed = max(min(size, self._limit()) / 4, _SMALLEST)
+        self._refused_at = time.monotonic()
+
+    def _limit(self) -> float:
+        return self._allowed * math.exp2(min((time.monotonic() - self._refused_at) // _DOUBLING_SECONDS, 64))
