@@ -35,3 +35,4 @@ def logging_config(settings: LogSettings) -> dict[str, Any]:
 
 def start_logging(settings: LogSettings) -> None:
     logging.config.dictConfig(logging_config(settings))
+    logging.captureWarnings(True)  # else a library's warning would land among the JSON lines

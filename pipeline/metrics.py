@@ -1,5 +1,7 @@
 """Every metric that the worker serves. They are counted per batch, and no label holds a value from a row."""
 
+from collections import defaultdict
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
@@ -41,3 +43,16 @@ HALTED = _gauge("halted", "1 while the table, or one of its partitions, waits fo
 HEARTBEAT = _gauge(
     "heartbeat_timestamp_seconds", "When Debezium sent its latest heartbeat; 0 if none was seen."
 )
+READY = _gauge("ready", "1 while /ready passes. The lag gauges stand still while a server is down.")
+
+
+def total(metric: Gauge) -> float:
+    return sum(sample.value for family in metric.collect() for sample in family.samples)
+
+
+def by_table(metric: Counter) -> dict[str, float]:
+    totals: defaultdict[str, float] = defaultdict(float)
+    for family in metric.collect():
+        for sample in family.samples:
+            totals[sample.labels["table"]] += sample.value
+    return totals

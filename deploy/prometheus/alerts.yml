@@ -1,0 +1,61 @@
+# Workers of one job form one consumer group. The pg_ metrics are postgres_exporter's.
+groups:
+  - name: brew-cdc
+    rules:
+      - alert: BrewCdcDown
+        expr: absent(up{job="brew-cdc"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No brew-cdc worker answers.
+          description: Changes wait in Kafka. The worker's last log line says why it stopped.
+
+      - alert: BrewCdcNotReady
+        expr: brew_cdc_ready == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The worker at {{ $labels.instance }} cannot copy."
+          description: Its /ready names the server that fails. It goes on by itself once that is back.
+
+      - alert: BrewCdcHalted
+        expr: max by (job, table) (brew_cdc_halted) == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The table {{ $labels.table }} is halted."
+          description: "`brew-cdc status` shows the cause and the cure."
+
+      - alert: BrewCdcLagging
+        expr: max by (job, table) (brew_cdc_lag_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The table {{ $labels.table }} is {{ $value | humanizeDuration }} behind."
+          description: If inserts are slow, see to ClickHouse. If the worker uses a whole core, add a worker.
+
+      - alert: BrewCdcHeartbeatsMissing
+        expr: time() - max by (job) (brew_cdc_heartbeat_timestamp_seconds) > 90
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: Debezium sends no heartbeats, so the copy may be stale although nothing lags.
+          description: See `brew-cdc connector status`. A connector needs heartbeat.interval.ms to send any.
+
+      - alert: BrewCdcDeadLetters
+        expr: max by (job, table) (brew_cdc_open_dead_letters) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The table {{ $labels.table }} lacks {{ $value }} changes that could not be used."
+          description: See `brew-cdc dlq list`, mend the cause, and run `brew-cdc dlq retry`.
+
+      - alert: BrewCdcSlotGrowing
+        expr: |
+          pg_replication_slots_pg_wal_lsn_diff{slot_name=~"brew_cdc.*"} > 2^30
+          and deriv(pg_replication_slots_pg_wal_lsn_diff[30m]) > 0
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: "The slot {{ $labels.slot_name }} retains {{ $value | humanize1024 }}B of WAL, and grows."
+          description: It can fill Postgres's disk. Mend its connector, or run `brew-cdc connector delete`.

@@ -1,0 +1,40 @@
+import sys
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+
+@click.command("status")
+@options.config
+@options.as_json
+@click.option("--check", is_flag=True, help="Exit 1 on a warning, such as a stale table, and 3 on a halt.")
+def command(config_path: Path, as_json: bool, check: bool) -> None:
+    """Say whether the copy is fresh, and what to do where it is not.
+
+    It needs neither a running worker nor the secret. If ClickHouse or Kafka cannot be asked, it shows the
+    rest and exits 3.
+
+    \b
+    Examples:
+      brew-cdc status
+      brew-cdc status --json | jq '.tables[] | {name, age_seconds}'
+      brew-cdc status --check && ./nightly-report
+    """
+    import msgspec
+    from rich.console import Console
+
+    from pipeline.config.load import load_config
+    from pipeline.status.survey import survey
+    from pipeline.status.terminal import show
+
+    report, complete = survey(load_config(config_path))
+    if as_json:
+        click.echo(msgspec.json.format(msgspec.json.encode(report)))
+    else:
+        show(report, Console())
+    if not complete:
+        sys.exit(3)
+    if check:
+        sys.exit({"ok": 0, "warning": 1, "error": 3}[report.level])
