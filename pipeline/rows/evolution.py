@@ -7,10 +7,11 @@ from msgspec.structs import replace
 from pipeline.config.tables import TableSettings, type_objection
 from pipeline.errors import Halt
 from pipeline.events import outbox
+from pipeline.events.changes import Change
 from pipeline.events.envelope import Schema
 from pipeline.events.names import match_columns
 from pipeline.privacy.rules import Drop
-from pipeline.rows.layout import MAX_SHAPES, Layout, incompatible, rule_of, typed
+from pipeline.rows.layout import MAX_SHAPES, Layout, Seen, incompatible, rule_of, typed
 from pipeline.types.postgres import PgType
 from pipeline.types.wire import Wire, assumed
 
@@ -52,13 +53,16 @@ class Shape:
         return self.described(name) or assumed(self.declared(name) or stored, self.table.modes)
 
 
-def learned(layout: Layout, shape: Shape, rows: list[dict[str, Any]], secret: str) -> Layout:
+def learned(layout: Layout, shape: Shape, changes: list[Change], secret: str) -> Layout:
     """The layout once it can hold rows of this shape. Raises Halt if it never can."""
     if not shape.delete:
         _refuse_unlisted(shape)
-        if shape.fields not in layout.shapes and len(layout.shapes) < MAX_SHAPES:
-            _refuse_likely_rename(layout, shape)
-            layout = replace(layout, shapes=(*layout.shapes, shape.fields))
+        noted = next((known for known in layout.shapes if known.fields == shape.fields), None)
+        if noted is None and len(layout.shapes) < MAX_SHAPES:
+            noted = Seen(shape.fields, (changes[0].epoch, changes[0].lsn))
+            layout = replace(layout, shapes=(*layout.shapes, noted))
+        if noted and shape.table.envelope != "outbox":
+            _refuse_likely_rename(layout, shape, noted)
     for name, field in shape.stored.items():
         known, wire, rule = layout.column(name), shape.described(name), rule_of(shape.table, name)
         source: PgType | None
@@ -83,7 +87,7 @@ def learned(layout: Layout, shape: Shape, rows: list[dict[str, Any]], secret: st
                 f"Column {name!r} has no type in the config, and the events carry no schema.",
                 f'Add type = "..." to tables.{layout.table}.columns.{name}, as \\d prints it.',
             )
-        elif guess := _guess_type([row[field] for row in rows]):
+        elif guess := _guess_type([change.row[field] for change in changes]):
             source = seen = guess
         else:
             continue
@@ -102,12 +106,14 @@ def _refuse_unlisted(shape: Shape) -> None:
         )
 
 
-def _refuse_likely_rename(layout: Layout, shape: Shape) -> None:
-    if not layout.shapes or shape.table.envelope == "outbox":
+def _refuse_likely_rename(layout: Layout, shape: Shape, noted: Seen) -> None:
+    """Compares with the shape before it at the source, since partitions are read in any order."""
+    in_order = sorted(layout.shapes, key=lambda seen: seen.place)
+    earlier = in_order[: in_order.index(noted)]
+    if not earlier:
         return
-    seen = {field for fields in layout.shapes for field in fields}
-    appeared = [field for field in shape.unlisted if field not in seen]
-    vanished = [name for name in match_columns(shape.table, layout.shapes[-1]) if name not in shape.matched]
+    appeared = [field for field in shape.unlisted if all(field not in seen.fields for seen in earlier)]
+    vanished = [name for name in match_columns(shape.table, earlier[-1].fields) if name not in shape.matched]
     if appeared and vanished:
         old, new = vanished[0], appeared[0]
         raise Halt(
@@ -126,7 +132,7 @@ def _guess_type(values: list[Any]) -> PgType | None:
             if element:
                 return PgType(element.name, array=True)
         elif value is not None:
-            return PgType(_JSON_TYPES[type(value)])
+            return PgType(_JSON_TYPES.get(type(value), "bytea"))
     return None
 
 

@@ -33,6 +33,13 @@ class Column(Struct, frozen=True):
         return parse_type(self.output)
 
 
+class Seen(Struct, frozen=True):
+    """A list of fields that events have had, and the (epoch, lsn) of one of those events."""
+
+    fields: tuple[str, ...]
+    place: tuple[int, int]
+
+
 class Layout(Struct, frozen=True):
     table: str
     stream: str
@@ -41,7 +48,7 @@ class Layout(Struct, frozen=True):
     key: tuple[str, ...] = ()  # physical names
     columns: tuple[Column, ...] = ()
     history: bool = False
-    shapes: tuple[tuple[str, ...], ...] = ()  # the lists of fields that events have had, oldest first
+    shapes: tuple[Seen, ...] = ()
     wrapped: bool = False
     unwrapped: bool = False
     # For a source with no lsn, {topic id: its partitions}: offsets order a key only while that number stays.
@@ -164,11 +171,12 @@ def _merge(old: Layout, new: Layout) -> Layout:
             output = widen(first.output_type, column.output_type) or first.output
             column = replace(first, name=column.name, source=str(source), output=str(output))
         old = old.with_column(column)
+    added = tuple(seen for seen in new.shapes if all(seen.fields != other.fields for other in old.shapes))
     return replace(
         old,
         live=old.live or new.live,
         history=old.history or new.history,
-        shapes=tuple(dict.fromkeys(old.shapes + new.shapes))[:MAX_SHAPES],
+        shapes=(old.shapes + added)[:MAX_SHAPES],
         wrapped=old.wrapped or new.wrapped,
         unwrapped=old.unwrapped or new.unwrapped,
         offset_ordered=new.offset_ordered | old.offset_ordered,

@@ -38,7 +38,10 @@ def fill(rows: pa.Table, layout: Layout, look_up: Callable[[pa.Table], pa.Table]
     every = pa.concat_tables([look_up(rows.filter(wanted).select(layout.key)), rows]).combine_chunks()
     columns = [column.physical for column in layout.columns if column.physical not in layout.key]
     changes, moves = _trace(every, layout, columns)
-    return Filled(_gathered(every, changes, columns), _gathered(every, moves, columns))
+    moved = _gathered(every, moves, columns)
+    live = pa.repeat(pa.scalar(0, pa.uint8()), len(moved))
+    moved = moved.set_column(moved.column_names.index("_deleted"), "_deleted", live)
+    return Filled(_gathered(every, changes, columns), moved)
 
 
 def _trace(

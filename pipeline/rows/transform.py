@@ -136,7 +136,7 @@ class Transformer:
                 self._refuse_other_key(
                     shape, next(message for message in messages if message.offset() == first)
                 )
-            return learned(layout, shape, [change.row for change in changes], self._secret)
+            return learned(layout, shape, changes, self._secret)
         except Halt as halt:
             raise Stop(first, halt) from None
 

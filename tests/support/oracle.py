@@ -33,7 +33,12 @@ def differences(site, table, source_rows, types, key=("id",)):
     return (
         {(row, "missing") for row in wanted.keys() - found.keys()}
         | {(row, "extra") for row in found.keys() - wanted.keys()}
-        | {(row, name) for row in wanted.keys() & found.keys() for name in types if wanted[row][name] != found[row][name]}
+        | {
+            (row, name)
+            for row in wanted.keys() & found.keys()
+            for name in types
+            if wanted[row][name] != found[row][name]
+        }
     )
 
 
@@ -70,7 +75,9 @@ def _from_postgres(value, name, kind):
         case "interval":
             years, months, days, sign, hours, minutes, seconds = _INTERVAL.fullmatch(value).groups("0")
             clock = (int(hours) * 3600 + int(minutes) * 60 + Decimal(seconds)) * (-1 if sign == "-" else 1)
-            return int((((int(years) * 12 + int(months)) * Decimal("30.4375") + int(days)) * 86400 + clock) * 10**6)
+            return int(
+                (((int(years) * 12 + int(months)) * Decimal("30.4375") + int(days)) * 86400 + clock) * 10**6
+            )
     return value
 
 
