@@ -74,6 +74,8 @@ def create(config_path: Path, event_format: str | None, snapshot_mode: str | Non
             for table in plan.added_tables:
                 hint = f"  To copy the rows that {table} already has: brew-cdc connector snapshot {table}"
                 click.echo(hint, err=dry_run)
+    if not dry_run and not all(plan.before.settings for plan in plans):
+        click.echo("Next: `brew-cdc check`, then `brew-cdc run`.")
 
 
 @command.command()

@@ -11,6 +11,7 @@ from psycopg.types.json import Jsonb
 from pipeline.errors import BadUsage, Unavailable
 from pipeline.files import SQL
 from pipeline.sample import workload
+from pipeline.source.connection import postgres_connection
 
 _CHANGES = {
     "c": "INSERT INTO customers (id, email, full_name, status, updated_at)"
@@ -42,7 +43,7 @@ def load(
     on_change: Callable[[], None] = lambda: None,
 ) -> Load:
     """Touches only new customers, numbered after the highest id. `rate` limits the changes a second."""
-    with _connect(dsn) as postgres:
+    with postgres_connection(dsn) as postgres:
         try:
             if not dry_run:  # two loads at once would pick the same ids
                 postgres.execute("SELECT pg_advisory_lock(hashtext('brew-cdc load'))")
@@ -69,17 +70,6 @@ def load(
                 "postgres.dsn must be able to write Brew's tables customers and outbox, on a primary."
             ) from None
     return Load(first_id, rows, rows // 2, rows // 4)
-
-
-def _connect(dsn: str) -> psycopg.Connection:
-    try:
-        return psycopg.connect(dsn, autocommit=True, connect_timeout=10, client_encoding="utf8")
-    except psycopg.ProgrammingError:  # its text may quote the password
-        raise BadUsage("postgres.dsn is not valid. Write it as postgresql://user:password@host/db.") from None
-    except psycopg.OperationalError:
-        raise Unavailable(
-            "Cannot connect to Postgres. Check that it is up, and the address and login in postgres.dsn."
-        ) from None
 
 
 def _apply(postgres: psycopg.Connection, change: workload.Change) -> None:

@@ -26,7 +26,8 @@ class ConnectorState:
 
 
 class Connect:
-    def __init__(self, settings: ConnectSettings) -> None:
+    def __init__(self, settings: ConnectSettings, timeout: float = 100) -> None:
+        """The default outlasts Connect, which gives up on a request after 90 s."""
         if not settings.url:
             raise BadUsage(
                 'This command needs Kafka Connect. Set connect.url, as in "http://localhost:8083".'
@@ -36,7 +37,7 @@ class Connect:
         self._http = urllib3.PoolManager(
             headers=urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"),
             ca_certs=settings.ca_file and str(settings.ca_file),
-            timeout=urllib3.Timeout(connect=5, read=100),  # Connect gives up on a request after 90 s
+            timeout=urllib3.Timeout(connect=5, read=timeout),
             # 409 means that Connect is rebalancing.
             retries=urllib3.Retry(
                 connect=False,

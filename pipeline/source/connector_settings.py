@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from pipeline.config.settings import Config
@@ -22,7 +23,7 @@ _OWN_SETTINGS = {
     "signal.data.collection": "signal_table",
     "snapshot.mode": "snapshot_mode",
 }
-_MODES = {
+MODES = {
     "decimal.handling.mode": "decimal",
     "time.precision.mode": "time",
     "binary.handling.mode": "binary",
@@ -99,9 +100,23 @@ def signal_table(config: Config) -> SourceTable:
     return schema or "public", name
 
 
+def plain_topic(prefix: str, table: SourceTable) -> str:
+    """What Debezium calls a table's topic, unless told otherwise."""
+    return re.sub(r"[^a-zA-Z0-9._-]", "_", ".".join([prefix, *table]))
+
+
 def table_regex(table: SourceTable) -> str:
     """Debezium takes tables as regular expressions, in lists that it splits at commas."""
     return re.escape(".".join(table)).replace(",", r"\x2c")
+
+
+def in_list(patterns: str, name: str) -> bool:
+    """Whether one of Debezium's include or exclude lists has this name. Java's own syntax matches nothing."""
+    for pattern in re.split(r"(?<!\\),", patterns):
+        with suppress(re.error):
+            if re.fullmatch(pattern.strip(), name, re.IGNORECASE):
+                return True
+    return False
 
 
 def masked(settings: Mapping[str, str]) -> Settings:
@@ -154,7 +169,7 @@ def _changes(config: Config, connector: Connector, options: Settings) -> Setting
 
 def _require_plain_topics(connector: Connector) -> None:
     for (name, table), source in zip(connector.tables.items(), connector.sources, strict=True):
-        topic = re.sub(r"[^a-zA-Z0-9._-]", "_", ".".join([connector.topic_prefix, *source]))
+        topic = plain_topic(connector.topic_prefix, source)
         if table.topic != topic or table.envelope == "unwrapped":
             raise BadUsage(
                 f"tables.{name}: the connector would write envelopes to {topic}, which is not what "
@@ -215,7 +230,7 @@ def _converters(config: Config) -> Settings:
 
 def _modes(connector: Connector) -> Settings:
     settings = {}
-    for name, mode in _MODES.items():
+    for name, mode in MODES.items():
         first, *others = {getattr(table.modes, mode) for table in connector.tables.values()}
         if others:
             raise BadUsage(f"The tables differ in {name}, but share one connector. Give them all the same.")

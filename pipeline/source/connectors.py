@@ -1,6 +1,5 @@
 """Creates, inspects and deletes a config's connectors together with their slots."""
 
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,8 +11,17 @@ from pipeline.config.settings import Config
 from pipeline.errors import BadUsage, Unavailable
 from pipeline.events.registry import Registry
 from pipeline.source import replication
+from pipeline.source.catalog import domains_over_enums
 from pipeline.source.connect import Connect, ConnectorState
-from pipeline.source.connector_settings import Connector, Settings, connector_settings, connectors, masked
+from pipeline.source.connector_settings import (
+    Connector,
+    Settings,
+    connector_settings,
+    connectors,
+    in_list,
+    masked,
+)
+from pipeline.source.setup import domain_trouble
 
 _WAIT_SECONDS = 60
 
@@ -45,8 +53,11 @@ def connector_states(config: Config) -> list[ConnectorState]:
 
 
 def captures(state: ConnectorState, table: tuple[str, str]) -> bool:
-    included = state.settings.get("table.include.list", ".*").split(",")
-    return any(re.fullmatch(regex.strip(), ".".join(table), re.IGNORECASE) for regex in included)
+    return all(
+        in_list(state.settings.get(f"{kind}.include.list") or ".*", name)
+        and not in_list(state.settings.get(f"{kind}.exclude.list", ""), name)
+        for kind, name in (("schema", table[0]), ("table", ".".join(table)))
+    )
 
 
 def plan_create(postgres: psycopg.Connection, config: Config) -> list[Plan]:
@@ -83,6 +94,8 @@ def create(postgres: psycopg.Connection, config: Config, plan: Plan) -> None:
 
     def started() -> bool:
         state = connect.state(name)
+        if "NullPointerException" in state.failure and (domains := domains_over_enums(postgres)):
+            raise BadUsage(" ".join(domain_trouble(domains)))
         if state.state in ("FAILED", "PAUSED", "STOPPED"):
             raise Unavailable(trouble(state))
         return state.running and bool(postgres.execute(reader, [slot]).fetchone())

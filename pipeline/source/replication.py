@@ -44,20 +44,58 @@ def require_logical_wal(postgres: psycopg.Connection) -> None:
         )
 
 
-def require_published(postgres: psycopg.Connection, publication: str, tables: Iterable[SourceTable]) -> None:
+def quoted(*names: str) -> str:
+    return sql.Identifier(*names).as_string()
+
+
+def unpublished(
+    postgres: psycopg.Connection, publication: str, tables: Iterable[SourceTable]
+) -> list[SourceTable]:
     """Debezium runs without complaint on a table that is not published, and sends none of its changes."""
     published = postgres.execute(
         "SELECT schemaname, tablename FROM pg_publication_tables WHERE pubname = %s", [publication]
     ).fetchall()
-    missing = [sql.Identifier(*table).as_string(postgres) for table in tables if table not in published]
-    for name in missing:
+    return [table for table in tables if table not in published]
+
+
+def publication_sql(
+    postgres: psycopg.Connection, publication: str, tables: Iterable[SourceTable]
+) -> list[str]:
+    """The statements after which each of these tables is published under its own name."""
+    missing = unpublished(postgres, publication, tables)
+    if not missing:
+        return []
+    partitioned = postgres.execute("""
+        SELECT nspname, relname FROM pg_class JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind = 'p'
+    """).fetchall()
+    # Without it, a partitioned table's changes come under the names of its partitions.
+    by_root = "(publish_via_partition_root = true)" if set(missing) & set(partitioned) else ""
+    found = postgres.execute(
+        """SELECT puballtables, pubviaroot, nspname, relname FROM pg_publication p
+           LEFT JOIN pg_publication_rel ON prpubid = p.oid LEFT JOIN pg_class c ON c.oid = prrelid
+           LEFT JOIN pg_namespace n ON n.oid = relnamespace WHERE pubname = %s""",
+        [publication],
+    ).fetchall()
+    listed = [row[2:] for row in found]
+    names = ", ".join(quoted(*table) for table in missing if table not in listed)
+    if not found:
+        return [f"CREATE PUBLICATION {quoted(publication)} FOR TABLE {names}{by_root and ' WITH '}{by_root};"]
+    all_tables, via_root = found[0][:2]
+    changes = [f"SET {by_root}"] if by_root and not via_root else []
+    changes += [f"ADD TABLE {names}"] if names and not all_tables else []
+    return [f"ALTER PUBLICATION {quoted(publication)} {change};" for change in changes]
+
+
+def require_published(postgres: psycopg.Connection, publication: str, tables: Iterable[SourceTable]) -> None:
+    missing = unpublished(postgres, publication, tables)
+    names = [quoted(*table) for table in missing]
+    for name in names:
         if postgres.execute("SELECT to_regclass(%s)", [name]).fetchone() == (None,):
             raise BadUsage(f"Postgres has no table {name}. Create it, or correct its name in the config.")
     if missing:
-        quoted, names = sql.Identifier(publication).as_string(postgres), ", ".join(missing)
-        exists = postgres.execute("SELECT 1 FROM pg_publication WHERE pubname = %s", [publication]).fetchone()
-        fix = f"ALTER PUBLICATION {quoted} ADD" if exists else f"CREATE PUBLICATION {quoted} FOR"
-        raise BadUsage(f"Postgres does not publish {names}. As the tables' owner, run: {fix} TABLE {names};")
+        statements = " ".join(publication_sql(postgres, publication, missing))
+        fix = f"As the tables' owner, run: {statements}" if statements else "`brew-cdc check` says why."
+        raise BadUsage(f"Postgres does not publish {', '.join(names)}. {fix}")
 
 
 def signal_snapshot(

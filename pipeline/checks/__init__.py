@@ -1,0 +1,1 @@
+"""`brew-cdc check`: tests the config against the servers, and changes nothing."""

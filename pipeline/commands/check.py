@@ -1,0 +1,49 @@
+"""`brew-cdc check`: tests the config against the servers."""
+
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+_SECTIONS = ["policy", "postgres", "connect", "kafka", "registry", "clickhouse"]
+
+
+@click.command("check")
+@click.option(
+    "--only",
+    multiple=True,
+    type=click.Choice(_SECTIONS, case_sensitive=False),
+    help="Run only this section. May be repeated.",
+)
+@click.option(
+    "--allow",
+    "allowed",
+    multiple=True,
+    metavar="TABLE.COLUMN",
+    help="You have reviewed this column: do not fail it for looking personal. May be repeated.",
+)
+@options.config
+@options.as_json
+def command(only: tuple[str, ...], allowed: tuple[str, ...], config_path: Path, as_json: bool) -> None:
+    """Print the policy, and test everything that a first run trips on. Changes nothing.
+
+    Each finding comes with its fix. Exits 1 if there is a problem; a warning does not fail it.
+
+    \b
+    Examples:
+      brew-cdc check
+      brew-cdc check --only policy     gate CI on a migrated staging database
+      brew-cdc check --only policy --allow shops.email --json
+    """
+    from pipeline.checks.report import check
+    from pipeline.config.load import load_config
+
+    report = check(load_config(config_path), only, allowed)
+    if as_json:
+        click.echo(json.dumps(report.as_json(), indent=2))
+    else:
+        report.show()
+    sys.exit(0 if report.passed else 1)

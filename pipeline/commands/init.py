@@ -1,0 +1,63 @@
+"""`brew-cdc init`: drafts a config, or adds to one."""
+
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+
+@click.command("init")
+@click.argument("tables", nargs=-1, metavar="[TABLE]...")
+@click.option(
+    "--dsn",
+    default="",
+    metavar="URL",
+    help="The Postgres database. Default: postgres.dsn, else $BREW_CDC_POSTGRES. It is never written down.",
+)
+@click.option("--topic", "topics", multiple=True, metavar="NAME", help="Draft from a topic's events instead.")
+@click.option("--role", default="", metavar="NAME", help="Debezium's Postgres user. Default: the DSN's.")
+@options.config
+@options.dry_run
+def command(
+    tables: tuple[str, ...], dsn: str, topics: tuple[str, ...], role: str, config_path: Path, dry_run: bool
+) -> None:
+    """Draft a config from Postgres's catalog, with a proposed rule for each column.
+
+    It takes every table unless you name some. An existing config keeps its text, and gains the tables and
+    columns that it lacks. The SQL for your DBA goes to standard output; with --dry-run, the config does.
+
+    \b
+    Examples:
+      brew-cdc init --dsn postgresql://me@localhost/shop > setup.sql
+      brew-cdc init orders billing.invoices
+      brew-cdc init --topic shop.cdc.public.orders --dry-run
+    """
+    from pipeline.drafting import init
+    from pipeline.errors import BadUsage
+
+    if topics and (tables or dsn or role):
+        raise BadUsage("--topic drafts from Kafka alone. Leave out the tables, --dsn and --role.")
+    file = init.ConfigFile(config_path)
+    outcome = init.from_topics(file, topics) if topics else init.from_postgres(file, dsn, tables, role)
+    if dry_run:
+        click.echo(outcome.text, nl=False)
+    elif outcome.drafts:
+        file.save(outcome.text)
+
+    verb = "Would write" if dry_run else "Wrote"
+    click.echo(f"{verb} {config_path}:" if outcome.drafts else f"{config_path} lacks nothing.", err=True)
+    for draft in outcome.drafts:
+        click.echo(f"  {draft.summary()}", err=True)
+    for warning in outcome.warnings:
+        click.secho(warning, fg="yellow", err=True)
+    if outcome.statements:
+        click.echo("-- For the DBA, to run in the source database:", err=dry_run)
+        click.echo("\n".join(outcome.statements), err=dry_run)
+    if dry_run:
+        return
+    if dsn:
+        click.echo("\nThe DSN is not in the file. Export it as BREW_CDC_POSTGRES.", err=True)
+    between = "" if topics else "have the SQL run, "
+    commands = "`brew-cdc check`" if topics else "`brew-cdc connector create` and `brew-cdc check`"
+    click.echo(f"\nNext: read the rules, {between}then {commands}.", err=True)

@@ -1,0 +1,198 @@
+"""What Postgres's catalog says about its tables, and samples of their values. It only reads."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg import sql
+
+from pipeline.source.connection import postgres_connection
+from pipeline.source.connector_settings import SourceTable
+from pipeline.types.postgres import PgType, parse_type
+
+SAMPLE_ROWS = 500
+_SAMPLE_BYTES = 4 * 2**20  # of a larger table, pages from all over it are read that add up to this
+
+# By pg_type.typname. Debezium leaves other types out of its events, or streams them as null.
+_SENT_IN_ARRAYS = re.compile(
+    "bool|int[248]|oid|float[48]|numeric|text|varchar|bpchar|char|citext|uuid|jsonb?|hstore|ltree|bytea|date"
+    "|time(stamp)?(tz)?|inet|cidr|macaddr8?|(int4|int8|num|ts|tstz|date)range|geometry|geography"
+)
+_SENT_ALONE = re.compile("money|interval|(var)?bit|xml|tsvector|point|vector|halfvec")
+
+
+@dataclass(frozen=True)
+class SourceColumn:
+    name: str
+    spelled: str  # its type as the config writes it; empty where that is not known
+    unsent: str = ""  # why Debezium does not send it
+
+    @property
+    def type(self) -> PgType | None:
+        return parse_type(self.spelled) if self.spelled else None
+
+
+class ForeignKey(NamedTuple):
+    columns: tuple[str, ...]
+    parent: SourceTable
+    parent_columns: tuple[str, ...]
+    outlives: bool  # ON DELETE SET NULL or SET DEFAULT
+
+
+@dataclass
+class Relation:
+    source: SourceTable
+    columns: dict[str, SourceColumn] = field(default_factory=dict)
+    key: tuple[str, ...] = ()
+    unique: list[tuple[str, ...]] = field(default_factory=list)
+    foreign_keys: list[ForeignKey] = field(default_factory=list)
+    # For itself, or for each of its partitions: the columns that a delete is logged with. None means all.
+    identities: dict[SourceTable, tuple[str, ...] | None] = field(default_factory=dict)
+    size: int = 0
+    partitioned: bool = False
+    logged: bool = True
+    readable: bool = True
+    row_security: bool = False
+
+    def __str__(self) -> str:
+        return ".".join(self.source)
+
+
+def _names(table: str, numbers: str) -> str:
+    return f"""ARRAY(SELECT attname::text FROM unnest({numbers}) WITH ORDINALITY AS listed(number, place)
+                     JOIN pg_attribute ON attrelid = {table} AND attnum = number ORDER BY place)"""
+
+
+_INDEXED = _names("indrelid", "(indkey::int2[])[:indnkeyatts - 1]")
+_TABLES = """
+    SELECT c.oid, nspname, relname, relkind = 'p', relpersistence = 'p',
+           has_table_privilege(c.oid, 'SELECT') AND has_schema_privilege(n.oid, 'USAGE'),
+           row_security_active(c.oid)
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace
+    WHERE relkind IN ('r', 'p') AND NOT relispartition AND nspname !~ '^pg_|^information_schema$'
+      AND NOT EXISTS (SELECT FROM pg_depend WHERE classid = c.tableoid AND objid = c.oid AND deptype = 'e')
+    ORDER BY nspname <> 'public', nspname, relname
+"""
+_COLUMNS = """
+    WITH RECURSIVE resolved AS (
+        SELECT attrelid, attnum, attname, attgenerated, atttypid AS type, atttypmod AS modifier
+        FROM pg_attribute WHERE attrelid = ANY(%s::oid[]) AND attnum > 0 AND NOT attisdropped
+        UNION ALL
+        SELECT attrelid, attnum, attname, attgenerated, typbasetype, typtypmod
+        FROM resolved JOIN pg_type ON oid = type WHERE typtype = 'd'
+    )
+    SELECT attrelid, attname, attgenerated <> '', format_type(type, modifier),
+           element.typname, element.typtype = 'e', element.oid <> own.oid
+    FROM resolved JOIN pg_type own ON own.oid = type AND own.typtype <> 'd'
+    JOIN pg_type element ON element.oid = CASE own.typcategory WHEN 'A' THEN own.typelem ELSE own.oid END
+    ORDER BY attnum
+"""
+_UNIQUE = f"""
+    SELECT indrelid, indisprimary, {_INDEXED} FROM pg_index
+    WHERE indrelid = ANY(%s::oid[]) AND indisunique AND indisvalid AND indpred IS NULL AND indexprs IS NULL
+"""
+_FOREIGN_KEYS = f"""
+    SELECT conrelid, {_names("conrelid", "conkey")}, confrelid, {_names("confrelid", "confkey")},
+           confdeltype IN ('n', 'd')
+    FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 ORDER BY conkey, conname
+"""
+_STORED = f"""
+    SELECT coalesce(pg_partition_root(c.oid)::oid, c.oid), nspname, relname,
+           relpages::bigint * current_setting('block_size')::int,
+           CASE WHEN relreplident <> 'f' THEN coalesce((
+               SELECT {_INDEXED} FROM pg_index WHERE indrelid = c.oid AND indimmediate
+               AND CASE relreplident WHEN 'd' THEN indisprimary WHEN 'i' THEN indisreplident END
+           ), '{{}}') END
+    FROM pg_class c JOIN pg_namespace n ON n.oid = relnamespace WHERE relkind = 'r' ORDER BY nspname, relname
+"""
+
+
+@contextmanager
+def read_only(dsn: str) -> Iterator[psycopg.Connection]:
+    """A connection that can change nothing, and that gives up rather than wait behind a migration."""
+    with postgres_connection(dsn) as postgres, postgres.transaction():
+        postgres.execute("SET TRANSACTION READ ONLY")
+        postgres.execute("SET LOCAL lock_timeout = '5s'; SET LOCAL statement_timeout = '60s'")
+        yield postgres
+
+
+def relations(postgres: psycopg.Connection) -> dict[SourceTable, Relation]:
+    """The database's own tables. A partitioned table is one, and a domain is its base type."""
+    found = {
+        oid: Relation(
+            (schema, name), partitioned=parted, logged=logged, readable=readable, row_security=hides
+        )
+        for oid, schema, name, parted, logged, readable, hides in postgres.execute(_TABLES)
+    }
+    for oid, *described in postgres.execute(_COLUMNS, [list(found)]):
+        found[oid].columns[described[0]] = _column(*described)
+    for oid, primary, columns in postgres.execute(_UNIQUE, [list(found)]):
+        found[oid].unique.append(tuple(columns))
+        if primary:
+            found[oid].key = tuple(columns)
+    for oid, columns, parent, parent_columns, outlives in postgres.execute(_FOREIGN_KEYS):
+        if oid in found and parent in found:
+            reference = ForeignKey(tuple(columns), found[parent].source, tuple(parent_columns), outlives)
+            found[oid].foreign_keys.append(reference)
+    for oid, schema, name, size, identity in postgres.execute(_STORED):
+        if oid in found:
+            found[oid].size += size
+            found[oid].identities[schema, name] = None if identity is None else tuple(identity)
+    return {relation.source: relation for relation in found.values()}
+
+
+def _column(name: str, generated: bool, printed: str, element: str, enum: bool, array: bool) -> SourceColumn:
+    if generated:
+        return SourceColumn(name, "", "Debezium does not stream generated columns")
+    if enum:
+        return SourceColumn(name, "enum" + "[]" * array)
+    if not (_SENT_IN_ARRAYS.fullmatch(element) or (not array and _SENT_ALONE.fullmatch(element))):
+        return SourceColumn(name, "", "Debezium does not stream values of its type")
+    plain = re.sub(r"^.*\.", "", printed).replace('"', "")  # an extension's types may come with their schema
+    plain = plain.replace("character varying", "varchar").replace(" without time zone", "")
+    return SourceColumn(name, re.sub(r"(\w+)(\(\d\))? with time zone", r"\1tz\2", plain))
+
+
+def sample(postgres: psycopg.Connection, relation: Relation, name: str) -> list[Any]:
+    """Values that are not NULL, as JSON has them; of an array its elements. They must never be shown."""
+    kind = relation.columns[name].type
+    if not relation.readable or kind is None or kind.family not in ("text", "json", "integer", "numeric"):
+        return []
+    column = sql.Identifier(name)
+    share = min(100.0, 100 * _SAMPLE_BYTES / max(relation.size, 1))
+    # The inner LIMIT bounds the work on a table that was never analyzed, whose size is not known.
+    query = sql.SQL("""
+        SELECT left(to_json(value)::text, 100000) FROM (
+            SELECT value FROM (
+                SELECT {column} AS value, ctid AS place FROM {table} TABLESAMPLE SYSTEM ({share}) REPEATABLE (0)
+                WHERE {column} IS NOT NULL LIMIT 100000
+            ) AS pages ORDER BY md5(place::text) LIMIT {rows}
+        ) AS picked
+    """).format(column=column, table=sql.Identifier(*relation.source), share=share, rows=SAMPLE_ROWS)
+    values = [parsed(text) for (text,) in postgres.execute(query)]
+    return elements(values) if kind.array else values
+
+
+def parsed(text: str) -> Any:
+    """A document that is cut short, or nests too deeply, is still searched: as text."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def elements(arrays: list[Any]) -> list[Any]:
+    inner = (array[:20] if isinstance(array, list) else [array] for array in arrays)
+    return [element for array in inner for element in array if element is not None]
+
+
+def domains_over_enums(postgres: psycopg.Connection) -> list[str]:
+    """Debezium 3.6 cannot start in a database that has one, used or not."""
+    rows = postgres.execute("""
+        SELECT format_type(oid, NULL) FROM pg_type WHERE typtype = 'd' AND typcategory = 'E' ORDER BY 1
+    """)
+    return [name for (name,) in rows]
