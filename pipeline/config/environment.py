@@ -6,16 +6,20 @@ from typing import Any
 
 from pipeline.errors import BadUsage
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)(?::-([^}]*))?\}")
+_VARIABLE = re.compile(r"\$\$\{|\$\{(?:(\w+)(?::-([^}]*))?\})?")
 
 
 def expanded(value: Any, setting: str) -> Any:
     """`$${` stands for a literal `${`."""
 
     def lookup(found: re.Match[str]) -> str:
-        escaped, name, default = found.groups()
-        if escaped:
-            return found[0][1:]
+        name, default = found.groups()
+        if found[0] == "$${":
+            return "${"
+        if name is None:  # left as it is, a mistyped variable could become the secret
+            raise BadUsage(
+                f"{setting}: write a variable as ${{NAME}} or ${{NAME:-default}}, and a literal ${{ as $${{."
+            )
         text = os.environ.get(name) or default
         if text is None and name not in os.environ:
             raise BadUsage(

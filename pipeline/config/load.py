@@ -1,5 +1,6 @@
 """Reads the config file, and words what is wrong with it."""
 
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -16,6 +17,10 @@ MAX_BYTES = 4 * 2**20
 
 _READ_WHEN_NEEDED = {"privacy": "secret", "postgres": "dsn"}
 _RULES = "keep, drop, hash, email, redact, mask, phone, ip, date, bucket, json, or module:function"
+_SPELLINGS = {
+    "topic": 'must be a Kafka topic\'s name, such as "brew.cdc.public.customers"',
+    "slot": "must be 1 to 56 lower-case letters, digits and underscores",
+}
 
 
 def load_config(path: Path) -> Config:
@@ -35,11 +40,10 @@ def load_config(path: Path) -> Config:
     if (folder := str(path.resolve().parent)) not in sys.path:
         sys.path.append(folder)  # a team's own rules may lie beside the config
     try:
-        return parse_config(tomllib.loads(text))
+        return parse_config(tomllib.loads(text), path.absolute().parent)
     except tomllib.TOMLDecodeError as error:
-        hint = (
-            " A table has one entry and one source: rename one of the two." if "twice" in str(error) else ""
-        )
+        twice = re.match(r"Cannot declare \('tables', '[^']*'\) twice", str(error))
+        hint = " A table has one entry and one source: rename one of the two." if twice else ""
         raise BadUsage(f"{path} is not valid TOML: {error}.{hint}") from None
     except RecursionError:
         raise BadUsage(f"{path} nests too deeply to be a config.") from None
@@ -47,9 +51,11 @@ def load_config(path: Path) -> Config:
         raise BadUsage(f"{path}: {problem}") from None
 
 
-def parse_config(document: dict[str, Any]) -> Config:
+def parse_config(document: dict[str, Any], folder: Path | None = None) -> Config:
+    """Relative paths start from `folder`."""
+    sections = {name: _expanded(name, section) for name, section in document.items()}
     try:
-        return Config.model_validate({name: _expanded(name, section) for name, section in document.items()})
+        return Config.model_validate(sections, context=folder)
     except ValidationError as invalid:
         raise BadUsage(_worded(invalid.errors(include_input=False)[0])) from None
 
@@ -76,6 +82,14 @@ def _worded(error: ErrorDetails) -> str:
             text = 'write it as { type = "text", rule = "keep" }'
         case "model_type" | "dict_type":
             text = "must be a table of settings"
+        case "string_pattern_mismatch":
+            text = _SPELLINGS[place[-1]]
+        case "string_too_short" | "too_short":
+            text = "must not be empty"
+        case "string_type":
+            text = 'must be text, in " "'
+        case "pattern_regex":
+            text = "must be a regular expression, such as 'events\\.(.+)'"
         case "tuple_type":
             text = "must be a list, in [ ]"
         case _:

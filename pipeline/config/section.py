@@ -1,15 +1,39 @@
 """What all parts of the config share."""
 
 import difflib
-from typing import Any
+import os
+from pathlib import Path
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 Lower = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+Names = Annotated[
+    tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
+]
+
+
+def _beside_the_config(given: Any, info: ValidationInfo) -> Any:
+    """An empty path, as "${VAR:-}" gives, is none."""
+    if isinstance(given, str):
+        return (info.context or Path()) / os.path.expanduser(given) if given else None
+    return given
+
+
+def _existing(file: Path | None) -> Path | None:
+    if file and not os.path.isfile(file):
+        raise ValueError(f"there is no file {file}. Give its path, absolute or from the config's folder")
+    return file
+
+
+File = Annotated[Path | None, BeforeValidator(_beside_the_config)]
+ExistingFile = Annotated[File, AfterValidator(_existing)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True, defer_build=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", hide_input_in_errors=True, allow_inf_nan=False, defer_build=True
+    )
 
     @model_validator(mode="before")
     @classmethod

@@ -1,7 +1,6 @@
 """Every section of the config but the tables."""
 
 import re
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -9,14 +8,13 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
-    FilePath,
     SecretStr,
     field_validator,
     model_validator,
 )
 
 from pipeline.config.environment import expanded
-from pipeline.config.section import Lower, Section, flattened
+from pipeline.config.section import ExistingFile, File, Lower, Section, flattened
 from pipeline.config.tables import TableSettings
 from pipeline.errors import BadUsage
 
@@ -48,6 +46,16 @@ def _http_url(url: str) -> str:
             "must not hold a password, since addresses are logged. Use the settings user and password"
         )
     return url.strip().rstrip("/")
+
+
+def _key_objection(key: str) -> str | None:
+    try:
+        if len(key.encode()) >= MIN_SECRET_BYTES:
+            return None
+        needed = f"have {MIN_SECRET_BYTES} bytes or more"
+    except UnicodeError:
+        needed = "be UTF-8 text"
+    return f"must {needed}. Make one with `openssl rand -hex 32` and keep it"
 
 
 def _text_options(given: Any) -> Any:
@@ -91,7 +99,7 @@ class RegistrySettings(Section):
     url: Url = ""
     user: str = ""
     password: SecretStr = SecretStr("")
-    ca_file: FilePath | None = None
+    ca_file: ExistingFile = None
     compatibility: Annotated[
         Literal[
             "backward",
@@ -112,7 +120,7 @@ class ClickHouseSettings(Section):
     user: str = "default"
     password: SecretStr = SecretStr("")
     cluster: str = ""
-    ca_file: FilePath | None = None
+    ca_file: ExistingFile = None
     timeout_seconds: float = Field(120, gt=0)
 
 
@@ -126,7 +134,7 @@ class ConnectSettings(Section):
     url: Url = ""
     user: str = ""
     password: SecretStr = SecretStr("")
-    ca_file: FilePath | None = None
+    ca_file: ExistingFile = None
     name: str = "brew-cdc"
     topic_prefix: str = ""
     publication: str = "dbz_publication"
@@ -145,9 +153,16 @@ class ConnectSettings(Section):
 
 class PrivacySettings(Section):
     secret: SecretStr = SecretStr("")
-    secret_file: Path | None = None
+    secret_file: File = None
     suppression_key: SecretStr = SecretStr("")
     purge_hours: float = Field(24, gt=0)
+
+    @field_validator("suppression_key")
+    @classmethod
+    def _long_enough(cls, key: SecretStr) -> SecretStr:
+        if key and (objection := _key_objection(key.get_secret_value())):
+            raise ValueError(f"{objection}: the list of forgotten rows depends on it")
+        return key
 
 
 class HttpSettings(Section):
@@ -259,13 +274,12 @@ class Config(Section):
                 secret = file.read_text(encoding="utf-8-sig").rstrip("\n")
             except (OSError, UnicodeError):
                 raise BadUsage(
-                    f"privacy.secret_file: cannot read {file} as UTF-8 text. Check its path."
+                    "privacy.secret_file: cannot read it as UTF-8 text. "  # no path: it may be the secret itself
+                    "Give the file's path, absolute or from the config's folder."
                 ) from None
-        if len(secret.encode(errors="ignore")) < MIN_SECRET_BYTES:
-            raise BadUsage(
-                f"privacy.secret must have {MIN_SECRET_BYTES} bytes or more. "
-                "Make one with `openssl rand -hex 32` and keep it: pseudonyms depend on it."
-            )
+        if objection := _key_objection(secret):
+            setting = "The secret in privacy.secret_file" if file else "privacy.secret"
+            raise BadUsage(f"{setting} {objection}: pseudonyms depend on it.")
         return secret
 
     def dsn(self) -> str:

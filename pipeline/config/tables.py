@@ -4,16 +4,13 @@ import re
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, field_validator, model_validator
+from pydantic import Field, PlainValidator, field_validator, model_validator
 
-from pipeline.config.section import Lower, Section, flattened
+from pipeline.config.section import Lower, Names, Section, flattened
 from pipeline.privacy.rules import BaseRule, Rule
 from pipeline.types.postgres import PgType, parse_type
 from pipeline.types.wire import Modes
 
-Names = Annotated[
-    tuple[str, ...], BeforeValidator(lambda names: [names] if isinstance(names, str) else names)
-]
 TimeMode = Literal[
     "adaptive", "adaptive_time_microseconds", "connect", "isostring", "microseconds", "nanoseconds"
 ]
@@ -82,9 +79,19 @@ class TableSettings(Section):
         aliases = {
             field.alias.replace(".", "_"): field.alias for field in cls.model_fields.values() if field.alias
         }
-        own = {name: value for name, value in given.items() if name in cls.model_fields}
+        first_words = {alias.partition(".")[0] for alias in aliases.values()}
+        own = {
+            name: value for name, value in given.items() if name not in first_words and name not in aliases
+        }
         rest = flattened({name: value for name, value in given.items() if name not in own})
         return own | {aliases.get(name, name): value for name, value in rest.items()}
+
+    @field_validator("placeholder")
+    @classmethod
+    def _whole_bytes(cls, placeholder: str) -> str:
+        if placeholder.startswith("hex:") and not re.fullmatch("hex:([0-9a-fA-F]{2})+", placeholder):
+            raise ValueError("needs pairs of hex digits after hex:. Copy it from the connector's settings")
+        return placeholder
 
     @field_validator("columns")
     @classmethod
@@ -128,7 +135,9 @@ class TableSettings(Section):
                 raise ValueError(
                     f"the key column {name!r} has no rule. List it under columns, as keep or hash"
                 )
-            if not column.rule.is_distinct() or column.rule.on_error == "null":
+            if column.rule.on_error == "null":
+                raise ValueError(f'the key column {name!r} cannot be NULL. Remove its on_error = "null"')
+            if not column.rule.is_distinct():
                 raise ValueError(
                     f"the key column {name!r} has the rule {column.rule.rule}, which would merge different "
                     "rows into one. Use keep or hash"

@@ -11,14 +11,14 @@ import pkgutil
 import re
 from collections.abc import Callable
 from datetime import UTC, date, datetime
-from decimal import Decimal
+from decimal import Context, Decimal
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import phonenumbers
 from pydantic import BeforeValidator, Discriminator, Field, field_validator, model_validator
 
-from pipeline.config.section import Lower, Section, flattened
+from pipeline.config.section import Lower, Names, Section, flattened
 from pipeline.privacy.json_paths import json_filter, split_path
 from pipeline.privacy.pseudonyms import Pseudonymizer
 from pipeline.types.postgres import FAMILIES, TEXT, PgType, parse_type
@@ -27,6 +27,8 @@ from pipeline.types.values import as_text
 Function = Callable[[Any], Any]
 
 _DOMAIN = re.compile(r"[\w-]+(\.[\w-]+)+")
+_BUCKET_DIGITS = 400  # either side of the point: enough for any double
+_UNROUNDED = Context(prec=4 * _BUCKET_DIGITS)
 
 
 class BaseRule(Section):
@@ -168,6 +170,8 @@ class Ip(BaseRule):
             if mapped := getattr(given.ip, "ipv4_mapped", None):
                 given = ipaddress.IPv4Interface(mapped)
             prefix = min(given.network.prefixlen, self.v4 if given.version == 4 else self.v6)
+            if getattr(given.ip, "sixtofour", None):  # a whole IPv4 address follows its first 16 bits
+                prefix = min(prefix, 16 + self.v4)
             # By its bytes: the text may end in a zone, which can be any word.
             return str(ipaddress.ip_network((given.ip.packed, prefix), strict=False))
 
@@ -196,8 +200,8 @@ class Date(BaseRule):
 
 class Bucket(BaseRule):
     rule: Literal["bucket"] = "bucket"
-    width: Decimal | None = Field(None, gt=0)
-    edges: tuple[Decimal, ...] = ()
+    width: Decimal | None = Field(None, gt=0, max_digits=_BUCKET_DIGITS)
+    edges: tuple[Annotated[Decimal, Field(max_digits=_BUCKET_DIGITS)], ...] = ()
     families = frozenset({"integer", "float", "numeric"})
 
     @model_validator(mode="after")
@@ -209,11 +213,12 @@ class Bucket(BaseRule):
     def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
         def bucket(value: Any) -> str:
             number = Decimal(str(value))
-            if not number.is_finite() or abs(number.adjusted()) > 400:
+            if not number.is_finite() or abs(number.adjusted()) > _BUCKET_DIGITS:
                 raise ValueError("not in any range")
             if self.width:
-                low = math.floor(Fraction(number) / Fraction(self.width)) * self.width
-                return f"[{low:f},{low + self.width:f})"
+                steps = math.floor(Fraction(number) / Fraction(self.width))
+                low, high = (_UNROUNDED.multiply(count, self.width) for count in (steps, steps + 1))
+                return f"[{low:f},{high:f})"
             place = bisect.bisect_right(self.edges, number)
             opening = f"[{self.edges[place - 1]:f}" if place else "("
             return f"{opening},{self.edges[place]:f})" if place < len(self.edges) else f"{opening},)"
@@ -231,7 +236,10 @@ class Json(BaseRule):
     def _one_rule_for_each_value(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        paths = {".".join(split_path(path)): rule for path, rule in flattened(given, leaf="rule").items()}
+        spelled = flattened(given, leaf="rule")
+        paths = {".".join(split_path(path)): rule for path, rule in spelled.items()}
+        if len(paths) < len(spelled):
+            raise ValueError("one path is listed in two spellings. Remove one of the two")
         for path in paths:
             if inner := next((other for other in paths if other.startswith(f"{path}.")), None):
                 raise ValueError(f"{inner!r} lies inside {path!r}. Remove one of the two")
@@ -256,15 +264,15 @@ class Custom(BaseRule):
 
     rule: Literal["function"] = "function"
     name: str
-    takes: tuple[str, ...] = ("text",)
+    takes: Names = Field(("text",), min_length=1)
     returns: str = "text"
     distinct: bool = False
     version: int = 1
 
     @model_validator(mode="after")
     def _can_be_called(self) -> Self:
-        for name in (*self.takes, self.returns):
-            parse_type(name)
+        if any(parse_type(name).array for name in (*self.takes, self.returns)):
+            raise ValueError("a function gets and returns one element of an array at a time. Remove the []")
         try:
             found = pkgutil.resolve_name(self.name)
         except Exception as error:
@@ -282,7 +290,7 @@ class Custom(BaseRule):
         return self.distinct
 
     def output(self, source: PgType) -> PgType:
-        return parse_type(self.returns).element
+        return parse_type(self.returns)
 
     def options(self) -> dict[str, Any]:
         return {"name": self.name, "version": self.version}

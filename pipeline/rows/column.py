@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from types import NoneType
 from typing import Any
@@ -14,9 +15,10 @@ from pipeline.privacy.pseudonyms import Pseudonymizer
 from pipeline.privacy.rules import BaseRule, Custom, Keep
 from pipeline.rows.arrow import arrow_type
 from pipeline.rows.layout import Column
+from pipeline.types.postgres import PgType
 from pipeline.types.temporal import Calendar
 from pipeline.types.values import as_text, placeholders, reader
-from pipeline.types.wire import Modes, Wire
+from pipeline.types.wire import Modes, Wire, assumed
 
 _UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
@@ -44,7 +46,9 @@ class ColumnPlan:
     ) -> None:
         self.column = column
         self.source = column.source_type
-        self.read = reader(wire, self.source.element, modes, calendar)
+        # A rule gets the same date whatever the server can store, or an upgrade would change pseudonyms.
+        readable = replace(calendar if isinstance(rule, Keep) else Calendar(), strict=key)
+        self.read = reader(wire, self.source.element, modes, readable)
         self._key = key
         self._rule = rule
         self._wire = wire
@@ -107,12 +111,12 @@ class ColumnPlan:
     def _storable(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
         output = self.column.output_type.element
         as_stored: Callable[[Any], Any] | None = None
-        if output.family == "numeric" and output.decimal is None:
+        if isinstance(self._rule, Custom):  # a team's function may return anything
+            as_stored = _checker(output, replace(self._calendar, strict=self._key))
+        elif output.family == "numeric" and output.decimal is None:
             as_stored = as_text
         elif output.family == "date" and not isinstance(self._rule, Keep):
             as_stored = lambda day: self._calendar.date(day.isoformat())  # noqa: E731
-        elif isinstance(self._rule, Custom):  # a team's function may return anything
-            as_stored = lambda result: _checked(result, self.column, self._calendar)  # noqa: E731
         if as_stored is None:
             return function
         return lambda value: None if (result := function(value)) is None else as_stored(result)
@@ -135,26 +139,28 @@ class ColumnPlan:
             texts = pa.array(values, pa.string())
             return texts if pc.all(pc.match_substring_regex(texts, _UUID)).as_py() else None
         if family == "timestamp" and kinds == {str}:
-            return self._within_calendar(pa.array(values, pa.string()).cast(self._type))
+            return self._within_calendar(pa.array(values, pa.string()).cast(self._type), "microseconds")
         if family == "timestamp" and kinds == {int} and self._wire.nanoseconds in (10**3, 10**6):
             unit = "us" if self._wire.nanoseconds == 10**3 else "ms"
-            return self._within_calendar(pa.array(values, pa.timestamp(unit, "UTC")).cast(self._type))
+            moments = pa.array(values, pa.timestamp(unit, "UTC")).cast(self._type)
+            return self._within_calendar(moments, "microseconds")
         if family == "date" and kinds == {int}:
-            days = pa.array(values, pa.date32())
-            return days if self._within_calendar(days.cast(pa.timestamp("us"))) is not None else None
+            return self._within_calendar(pa.array(values, pa.date32()), "days")
         return None
 
-    def _within_calendar(self, moments: pa.Array) -> pa.Array | None:
-        extremes = pc.min_max(moments.cast(pa.int64())).as_py().values()
-        first, last = (_EPOCH + timedelta(microseconds=extreme) for extreme in extremes)
+    def _within_calendar(self, moments: pa.Array, unit: str) -> pa.Array | None:
+        extremes = pc.min_max(moments.cast(pa.int32() if unit == "days" else pa.int64())).as_py().values()
+        first, last = (_EPOCH + timedelta(**{unit: extreme}) for extreme in extremes)
         return moments if self._calendar.first <= first and last <= self._calendar.last else None
 
 
-def _checked(result: Any, column: Column, calendar: Calendar) -> Any:
+def _checker(output: PgType, calendar: Calendar) -> Callable[[Any], Any]:
     """Holds what a team's function returns to the type that it declares."""
-    output = column.output_type.element
-    if output.family in ("uuid", "time", "timestamp", "numeric"):
-        return reader(Wire("string"), output, Modes(), calendar)(as_text(result))
     if output.family in ("text", "json", "bit"):
-        return result.encode().decode()
-    return reader(Wire("as declared"), output, Modes(), calendar)(result)
+        return lambda result: str.encode(result).decode()
+    if output.family not in ("uuid", "date", "time", "timestamp", "numeric"):
+        return reader(assumed(output, Modes()), output, Modes(), calendar)
+    read = reader(Wire("string"), output, Modes(), calendar)
+    if output.family == "numeric" and output.decimal is None:
+        return lambda result: as_text(read(as_text(result)))
+    return lambda result: read(as_text(result))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 MAX_DECIMAL_DIGITS = 76
+MAX_BITS = 65_536  # the longest bit(n) whose leading zeros are put back
 
 # name: (family, ClickHouse type, other spellings). Rules and widening go by family.
 _TYPES = {
@@ -103,6 +104,8 @@ def parse_type(text: str) -> PgType:
     modifiers = _MODIFIERS.search(spelled)
     precision, scale = (int(modifiers[1]), int(modifiers[2] or 0)) if modifiers else (None, 0)
     spelled = " ".join(_MODIFIERS.sub(" ", spelled).split())
+    if (unqualified := spelled.rpartition(".")[2]) in (*_SPELLINGS, "vector", "halfvec"):  # public.hstore
+        spelled = unqualified
     if spelled.startswith("interval "):  # interval day to second
         spelled = "interval"
     if spelled.startswith(("geometry(", "geography(")):

@@ -9,10 +9,18 @@ from typing import Any
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _DAY = 86_400 * 10**6
-# Debezium's day count for the date 'infinity' overflows: one way in a snapshot, another in the stream.
-_INFINITE_DATES = (-622191234, -2147472692)
-_TOO_LATE = re.compile(r"infinity|\+?\d{5,}-\d\d-\d\d.*")
-_TOO_EARLY = re.compile(r"-infinity|(-\d{4,}|0000)-\d\d-\d\d.*")
+# Debezium's infinite dates overflow, often to the wrong sign: one way in a snapshot, another in the stream.
+_INFINITE_DAYS = {
+    -622191234: "infinity",
+    -2147472692: "infinity",
+    -625821272: "-infinity",
+    -2147472691: "-infinity",
+}
+_LATEST = re.compile(r"infinity|(\+292278994-08-1|\+294247-01-10T04:00:25|-5877611-06-21).*")
+_EARLIEST = re.compile(r"-infinity|(\+292269055-12-0|-290308-12-21|-5877611-06-22).*")
+_INFINITE_COUNT = 9_223_372_036_800_000  # milliseconds; Debezium's infinite timestamps lie just beyond it
+_TOO_LATE = re.compile(r"\+?\d{5,}-\d\d-\d\d.*")
+_TOO_EARLY = re.compile(r"(-\d{4,}|0000)-\d\d-\d\d.*")
 _BELOW_MICROSECONDS = re.compile(r"\.\d{6}0*[1-9]")
 _INTERVAL = re.compile(r"P(-?\d+)Y(-?\d+)M(-?\d+)DT(-?\d+)H(-?\d+)M(-?\d+(?:\.\d+)?)S")
 _MONTH = 2_629_800 * 10**6  # 30.4375 days, as Debezium counts a month
@@ -25,6 +33,7 @@ class Calendar:
 
     first_year: int = 1
     last_year: int = 9999
+    strict: bool = False  # refuse a finite date beyond them: in a key, moving it could merge two rows
 
     @property
     def first(self) -> datetime:
@@ -35,28 +44,41 @@ class Calendar:
         return datetime(self.last_year, 12, 31, 23, 59, 59, 999_999, tzinfo=UTC)
 
     def timestamp(self, value: Any, nanoseconds: int | None) -> datetime:
+        if type(value) is int and abs(value) >= _INFINITE_COUNT * 10**6 // max(nanoseconds or 0, 1000):
+            return self.last if value > 0 else self.first
         if type(value) is not str:
             return self._clamped(_microseconds(value, nanoseconds))
-        if _TOO_LATE.fullmatch(value):
+        if _LATEST.fullmatch(value):
             return self.last
-        if _TOO_EARLY.fullmatch(value):
+        if _EARLIEST.fullmatch(value):
             return self.first
+        if _TOO_LATE.fullmatch(value):
+            return self._beyond(self.last)
+        if _TOO_EARLY.fullmatch(value):
+            return self._beyond(self.first)
         moment = datetime.fromisoformat(_exact(value))
         return self._clamped((moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MICROSECOND)
 
     def date(self, value: Any) -> date:
-        if value in _INFINITE_DATES:
-            return self.last.date()
-        moment = self.timestamp(value.removesuffix("Z") if type(value) is str else value, _DAY * 1000)
+        value = value.removesuffix("Z") if type(value) is str else _INFINITE_DAYS.get(value, value)
+        moment = self.timestamp(value, _DAY * 1000)
         if moment.time() != time.min and moment != self.last:
             raise ValueError("a date has no time of day")
         return moment.date()
 
     def _clamped(self, microseconds: int) -> datetime:
         try:
-            return min(max(_EPOCH + timedelta(microseconds=microseconds), self.first), self.last)
+            moment = _EPOCH + timedelta(microseconds=microseconds)
         except OverflowError:
-            return self.last if microseconds > 0 else self.first
+            moment = None
+        if moment and self.first_year <= moment.year <= self.last_year:
+            return moment
+        return self._beyond(self.last if microseconds > 0 else self.first)
+
+    def _beyond(self, nearest: datetime) -> datetime:
+        if self.strict:
+            raise OverflowError
+        return nearest
 
 
 def time_of_day(value: Any, nanoseconds: int | None) -> str:
@@ -88,7 +110,7 @@ def _microseconds(value: Any, nanoseconds: int | None) -> int:
     if type(value) is not int or nanoseconds is None:
         raise TypeError
     microseconds, rest = divmod(value * nanoseconds, 1000)
-    if rest and abs(value) < 2**63 - 2**35:  # beyond that it stands for infinity
+    if rest:
         raise OverflowError
     return microseconds
 

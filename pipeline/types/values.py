@@ -27,12 +27,14 @@ _SPECIAL_FLOATS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf
 _SPECIAL_NUMERICS = {"NAN": "NaN", "POSITIVE_INFINITY": "Infinity", "NEGATIVE_INFINITY": "-Infinity"}
 # Postgres's own limits: 131,072 digits before the point and 16,383 after it.
 _MAX_DIGITS = 131_072 + 16_383
+# Zeros that only an exponent stands for. Without a limit, a few bytes could ask for gigabytes of text.
+MAX_IMPLIED_ZEROS = 1000
 _EXACT = decimal.Context(prec=_MAX_DIGITS, traps=[decimal.Inexact, decimal.InvalidOperation])
 
 
 def reader(wire: Wire, target: PgType, modes: Modes, calendar: temporal.Calendar) -> Reader:
     """Reads a value that is not NULL; of an array column, one element."""
-    unit = wire.nanoseconds
+    unit, fixed = wire.nanoseconds, target.name == "bit"
     readers: dict[str, Reader] = {
         "integer": lambda value: _integer(value if type(value) is int else _whole(value, wire), target),
         "float": partial(_float, single=target.name == "real" or wire.kind == "float"),
@@ -42,7 +44,7 @@ def reader(wire: Wire, target: PgType, modes: Modes, calendar: temporal.Calendar
         "json": lambda value: value if type(value) is str else msgspec.json.encode(value).decode(),
         "uuid": lambda value: str(uuid.UUID(_exactly(str, value))),
         "bytea": partial(_bytes, mode=modes.binary if wire.kind == "string" else "bytes"),
-        "bit": partial(_bits, length=(wire.precision or target.precision) if target.name == "bit" else None),
+        "bit": partial(_bits, length=wire.natural.precision or target.precision if fixed else None),
         "date": calendar.date,
         "time": partial(temporal.time_of_day, nanoseconds=unit),
         "timestamp": partial(calendar.timestamp, nanoseconds=unit),
@@ -53,7 +55,8 @@ def reader(wire: Wire, target: PgType, modes: Modes, calendar: temporal.Calendar
 
 def placeholders(target: PgType, placeholder: str) -> list[Any]:
     """Every encoded value that stands for an unchanged TOAST value of this type."""
-    raw = placeholder.encode()
+    raw = bytes.fromhex(placeholder[4:]) if placeholder.startswith("hex:") else placeholder.encode()
+    placeholder = raw.decode(errors="replace")
     forms: list[Any] = []
     if target.family in ("text", "json"):
         forms = [placeholder]
@@ -75,12 +78,19 @@ def as_text(value: Any) -> str:
         case bool():
             return str(value).lower()
         case Decimal():
-            return format(value, "f")
+            return format(_printable(value), "f")
         case bytes():
             return "\\x" + value.hex()
         case _ if hasattr(value, "isoformat"):
             return str(value.isoformat())
     return str(value)
+
+
+def _printable(number: Decimal) -> Decimal:
+    exponent = number.as_tuple().exponent
+    if isinstance(exponent, int) and max(exponent, -number.adjusted()) > MAX_IMPLIED_ZEROS:
+        raise OverflowError
+    return number
 
 
 def _exactly(kind: type, value: Any) -> Any:
@@ -143,16 +153,16 @@ def _scaled(unscaled: bytes, scale: int) -> Decimal:
 
 
 def _fitted(number: Decimal, target: PgType) -> Decimal:
-    if abs(number.adjusted()) > _MAX_DIGITS:
-        raise OverflowError
+    if target.scale < 0 and number.is_finite() and number == number.to_integral_value():
+        number = number.to_integral_value()  # Debezium pads such a number with 2,000 decimals
     if target.decimal is None:
-        return number
+        return _printable(number)
     digits, scale = target.decimal
     if not number.is_finite() or (number and number.adjusted() >= digits - scale):
         raise OverflowError
     try:
         return number.quantize(Decimal(1).scaleb(-scale), context=_EXACT)
-    except decimal.Inexact:
+    except decimal.DecimalException:
         raise OverflowError from None
 
 

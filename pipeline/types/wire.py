@@ -3,12 +3,14 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pipeline.types.postgres import TEXT, PgType, widen
+from pipeline.types.postgres import MAX_BITS, TEXT, PgType, widen
 
 DECIMAL = "org.apache.kafka.connect.data.Decimal"
 VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
 BITS = "io.debezium.data.Bits"
 _TIME = "io.debezium.time."
+_MAX_SCALE = 1000  # Postgres's limit for a declared scale, of either sign, and for a declared precision
+_SCALE_WRAP = 2048  # Debezium reads Postgres's 11-bit scale as unsigned, so -2 arrives as 2046
 _CONNECT = "org.apache.kafka.connect.data."
 
 # logical name: (Postgres type, nanoseconds in one unit where the value is a number)
@@ -85,11 +87,14 @@ class Wire:
     def natural(self) -> PgType:
         """The Postgres type that Debezium encodes like this."""
         if self.name == DECIMAL:
-            element = PgType("numeric", self.precision, self.scale)
+            scale = self.scale - _SCALE_WRAP * (self.scale > _MAX_SCALE)
+            element = PgType("numeric", self.precision, scale)
             if self.precision is None and self.scale == 2:
                 element = PgType("money")
         elif self.name == BITS:
-            element = PgType("bit", self.precision) if (self.precision or 0) < 2**31 - 1 else PgType("varbit")
+            element = (
+                PgType("bit", self.precision) if 1 < (self.precision or 0) <= MAX_BITS else PgType("varbit")
+            )
         elif self.name in _LOGICAL:
             element = _LOGICAL[self.name][0]
         else:
@@ -143,10 +148,11 @@ def avro_branch(schema: Any, named: dict[str, Any]) -> dict[str, Any]:
 
 
 def _wire(kind: str, name: str, parameters: dict[str, Any]) -> Wire:
-    precision = parameters.get("connect.decimal.precision") or parameters.get("length")
-    return Wire(
-        str(kind), str(name), int(precision) if precision else None, int(parameters.get("scale") or 0)
-    )
+    precision = int(parameters.get("connect.decimal.precision") or parameters.get("length") or 0)
+    scale = int(parameters.get("scale") or 0)
+    if name == DECIMAL and not (0 <= precision <= _MAX_SCALE and -_MAX_SCALE <= scale < _SCALE_WRAP):
+        raise ValueError("no database has such a decimal")
+    return Wire(str(kind), str(name), precision or None, scale)
 
 
 def assumed(declared: PgType, modes: Modes) -> Wire:
@@ -157,7 +163,7 @@ def assumed(declared: PgType, modes: Modes) -> Wire:
         case "numeric" if declared.name == "money":
             wire = Wire("bytes", DECIMAL, scale=2)
         case "numeric" if declared.precision:
-            wire = Wire("bytes", DECIMAL, declared.precision, declared.scale)
+            wire = Wire("bytes", DECIMAL, declared.precision, declared.scale % _SCALE_WRAP)
         case "time" | "timestamp" if not declared.name.endswith("tz"):
             wire = Wire("int64", _TIME + _time_prefix(declared, modes.time) + declared.name.title())
         case "interval":
@@ -173,4 +179,6 @@ def _time_prefix(declared: PgType, mode: str) -> str:
     adapts = mode == "adaptive" or (mode == "adaptive_time_microseconds" and declared.name == "timestamp")
     if adapts and declared.precision is not None and declared.precision <= 3:
         return ""
+    if adapts and (declared.precision or 0) > 6:  # Oracle's TIMESTAMP(9)
+        return "Nano"
     return {"connect": "", "isostring": "Iso", "nanoseconds": "Nano"}.get(mode, "Micro")

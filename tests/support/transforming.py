@@ -1,0 +1,86 @@
+"""Runs the worker's I/O-free stages in this process: one column, or one table's records."""
+
+import pyarrow as pa
+from confluent_kafka import Message
+
+from pipeline.config.load import parse_config
+from pipeline.events.avro import Writers
+from pipeline.events.changes import ChangeReader
+from pipeline.events.order import Order
+from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
+from pipeline.privacy.suppression import Suppression
+from pipeline.rows.arrow import row_schema
+from pipeline.rows.column import ColumnPlan
+from pipeline.rows.layout import configured, new_layout
+from pipeline.rows.plan import Policy
+from pipeline.rows.transform import Evolved, Partition, Transformer
+from pipeline.types.temporal import Calendar
+from pipeline.types.wire import assumed
+from tests.support.events import SECRET
+
+FULL_CALENDAR = Calendar()
+
+
+def table_settings(columns, key=("id",), **settings):
+    source = {} if "topic_pattern" in settings else {"topic": "t"}
+    table = source | {"key": list(key), "columns": columns} | settings
+    return parse_config({"tables": {"t": table}}).tables["t"]
+
+
+def column_plan(column, *, key=False, wire=None, calendar=FULL_CALENDAR, secret=SECRET, **settings):
+    """For the settings of one column, as the config gives them."""
+    table = table_settings({"id": {"rule": "keep"}, "c": column}, ["c" if key else "id"], **settings)
+    stored = configured(new_layout("t", table), table, "").column("c")
+    wire = wire or assumed(stored.source_type, table.modes)
+    return ColumnPlan(
+        stored, table.columns["c"].rule, wire, table.modes, calendar, pseudonymizer(secret), key=key
+    )
+
+
+def converted(plan, values):
+    """What is stored for each value. For a dead letter it is the reason, in a set."""
+    failures = {}
+    stored = plan.convert(list(values), failures, {}).to_pylist()
+    assert {failure.column for failure in failures.values()} <= {"c"}
+    return [{failures[index].reason} if index in failures else value for index, value in enumerate(stored)]
+
+
+class Schemas:
+    """A registry in memory: {id: text}."""
+
+    url = "in memory"
+
+    def __init__(self, texts):
+        self.schema = texts.get
+
+
+class Table:
+    """A table's transformer, which takes up each new layout as the worker would."""
+
+    def __init__(self, settings, writers=None, layout=None):
+        self.settings = settings
+        self.writers = writers or Writers(Schemas({}))
+        self.pseudonym = pseudonymizer(SECRET)
+        self.layout = layout or configured(new_layout("t", settings), settings, fingerprint(self.pseudonym))
+
+    def transform(self, records):
+        """(the result, its rows). A record's index is its offset."""
+        messages = [
+            Message(record.topic, 0, offset, record.key, record.value, record.headers, timestamp=(1, 10**12))
+            for offset, record in enumerate(records)
+        ]
+        for _ in range(3):
+            layout = self.layout
+            reader = ChangeReader(
+                self.settings, self.writers, 8 * 2**20, wrapped=layout.wrapped, unwrapped=layout.unwrapped
+            )
+            transformer = Transformer(
+                self.settings, reader, Policy(layout, self.pseudonym, Calendar(), Suppression(""), [])
+            )
+            try:
+                result = transformer.transform(messages, Partition("t", "", 0, 1), Order([]))
+            except Evolved as evolved:
+                self.layout = evolved.layout
+            else:
+                return result, pa.concat_tables([row_schema(layout).empty_table(), *result.rows])
+        raise AssertionError("the layout never settles")
