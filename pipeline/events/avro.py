@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 import fastavro
+import msgspec
 
 from pipeline.errors import Unusable
 from pipeline.events.envelope import Envelope, Schema, Source
@@ -21,10 +22,13 @@ class Writer:
     def __init__(self, text: str) -> None:
         named: dict[str, Any] = {}
         given = json.loads(text)
-        top = avro_branch(fastavro.parse_schema(given, named), named)
+        parsed = fastavro.parse_schema(given, named)
+        _fewest_bytes(parsed, named, {})
+        top = avro_branch(parsed, named)
         self._plain = fastavro.parse_schema(_without_annotations(given))
         fields = {field["name"]: avro_branch(field["type"], named) for field in top.get("fields", ())}
-        self._enveloped = "op" in fields and fields.get("after", {}).get("type") == "record"
+        op, after = (fields.get(name, {}).get("type") for name in ("op", "after"))
+        self._enveloped = op in ("string", "enum") and after == "record"
         columns = (fields["after"] if self._enveloped else top).get("fields", ())
         self.schema = Schema(
             {column["name"]: from_avro(column["type"], named) for column in columns},
@@ -39,9 +43,8 @@ class Writer:
             raise ValueError("written with another schema")
         if not (envelopes and self._enveloped):
             return record
-        source = record.get("source") or {}
-        position = Source(source.get("lsn"), source.get("sequence"), source.get("ts_ms"), source.get("ts_us"))
-        return Envelope(record["op"], record["after"], position, record.get("before"))
+        source = msgspec.convert(record.get("source") or {}, Source)
+        return Envelope(record["op"], record["after"], source, record.get("before"))
 
 
 class Writers:
@@ -84,6 +87,27 @@ def _without_annotations(schema: Any) -> Any:
         ]
     for part in {"items", "values"} & plain.keys():
         plain[part] = _without_annotations(plain[part])
-    if plain.get("items") == "null":  # such items take no bytes, so a few bytes could claim billions
-        raise ValueError("an array of nothing")
     return plain
+
+
+def _fewest_bytes(schema: Any, named: dict[str, Any], records: dict[str, int | None]) -> int:
+    """Raises for a schema under which a few bytes could overflow the stack, or claim billions of items."""
+    if isinstance(schema, list):
+        return 1 + min(_fewest_bytes(branch, named, records) for branch in schema)
+    schema = avro_branch(schema, named)
+    match schema["type"]:
+        case "record":
+            if schema["name"] not in records:
+                records[schema["name"]] = None
+                sizes = [_fewest_bytes(field["type"], named, records) for field in schema["fields"]]
+                records[schema["name"]] = sum(sizes)
+            if (size := records[schema["name"]]) is None:
+                raise ValueError("a record that holds itself")
+            return size
+        case "array" if not _fewest_bytes(schema["items"], named, records):
+            raise ValueError("an array of nothing")
+        case "map":
+            _fewest_bytes(schema["values"], named, records)
+        case "fixed":
+            return int(schema["size"])
+    return int(schema["type"] != "null")
