@@ -12,7 +12,8 @@ _LOGIN = {
     "UNKNOWN_USER",
     "IP_ADDRESS_NOT_ALLOWED",
 }
-_NO_CLUSTER = {"CLUSTER_DOESNT_EXIST", "NO_ELEMENTS_IN_CONFIG"}
+_NO_CLUSTER = {"CLUSTER_DOESNT_EXIST", "NO_ELEMENTS_IN_CONFIG", "QUERY_IS_PROHIBITED"}
+_QUORUM_PENDING = {"UNSATISFIED_QUORUM_FOR_PREVIOUS_WRITE", "REPLICA_IS_NOT_IN_QUORUM"}
 _MISSING = {"UNKNOWN_TABLE", "UNKNOWN_DATABASE"}
 # The statement itself is refused. Any error not named in this file may pass, and is tried again.
 _REFUSED = {
@@ -47,6 +48,10 @@ class TooLarge(Unavailable):
     """The server lacks the memory for this statement. A smaller one may pass."""
 
 
+class QuorumPending(Unavailable):
+    """Another insert is still on its way to the replicas. Nothing was done, so ask again in a moment."""
+
+
 def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
     name: str | None = getattr(error, "name", None)
     server = f"ClickHouse at {settings.url}"
@@ -54,6 +59,8 @@ def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
         return Stale("The table's catalog entry, suppression list or ledger changed meanwhile. Try again.")
     if name in _MISSING:
         return Missing(f"{server} lacks a table of {settings.database}_cdc. `brew-cdc run` creates them.")
+    if name in _QUORUM_PENDING:
+        return QuorumPending(f"{server} answers {name}.")
     if name == "MEMORY_LIMIT_EXCEEDED":
         return TooLarge(f"{server} answers {name}.")
     if name == "READONLY" or _FIXED_SETTING.fullmatch(str(error)):
@@ -66,8 +73,10 @@ def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
         needed = f"the grant {grant[1].strip()} ON {grant[2]}" if grant else "a grant"
         cause = f"The ClickHouse user {settings.user!r} lacks {needed}."
         return Fatal("clickhouse-access", cause, "Give it the worker's role from sql/clickhouse/roles.sql.")
-    if name in _NO_CLUSTER:
-        cause = f"{server} has no cluster {settings.cluster!r}, or no Keeper or macros for it."
+    if name in _NO_CLUSTER and settings.cluster:
+        cause = (
+            f"{server} has no cluster {settings.cluster!r}, or no Keeper, macros or distributed DDL for it."
+        )
         return Fatal("clickhouse-access", cause, "Correct clickhouse.cluster, or the server's config.")
     if "CERTIFICATE_VERIFY_FAILED" in f"{error} {error.__cause__}":
         cause = f"The certificate of {server} is not trusted."

@@ -1,9 +1,11 @@
 """The connection to ClickHouse. Threads may share it."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import random
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import clickhouse_connect
 import msgspec
@@ -13,7 +15,7 @@ from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 from clickhouse_connect.driver.external import ExternalData
 
-from pipeline.clickhouse.failures import Stale, sorted_failure
+from pipeline.clickhouse.failures import QuorumPending, Stale, sorted_failure
 from pipeline.clickhouse.sql import identifier, templates
 from pipeline.config.settings import ClickHouseSettings
 from pipeline.errors import Fatal
@@ -45,6 +47,9 @@ _CLUSTER_SETTINGS = {
     "distributed_ddl_output_mode": "throw_only_active",  # a replica that is down catches up later
 }
 _DURABLE = "fsync_after_insert = 1"
+_QUORUM_TRIES = 40
+
+_Answer = TypeVar("_Answer")
 
 
 class Server:
@@ -79,12 +84,12 @@ class Server:
             self.execute(statement)
 
     def execute(self, sql: str, data: bytes | None = None, **settings: Any) -> None:
-        with self._connected() as (client, defaults):
-            client.command(sql, data=data, settings=defaults | settings)
+        self._ask(lambda client, defaults: client.command(sql, data=data, settings=defaults | settings))
 
     def query(self, sql: str) -> list[dict[str, Any]]:
-        with self._connected() as (client, settings):
-            lines = client.raw_query(sql, fmt="JSONEachRow", settings=settings)
+        lines = self._ask(
+            lambda client, settings: client.raw_query(sql, fmt="JSONEachRow", settings=settings)
+        )
         return msgspec.json.Decoder().decode_lines(lines)
 
     def value(self, sql: str) -> Any:
@@ -107,14 +112,26 @@ class Server:
             external = ExternalData(
                 file_name="_given", data=_stream(given), fmt="ArrowStream", structure=structure
             )
-        with self._connected() as (client, settings):
-            stream = client.raw_query(sql, fmt="ArrowStream", settings=settings, external_data=external)
+        stream = self._ask(
+            lambda client, settings: client.raw_query(
+                sql, fmt="ArrowStream", settings=settings, external_data=external
+            )
+        )
         return pa.ipc.open_stream(stream).read_all()
 
     @cached_property
     def calendar(self) -> Calendar:
         wide = self.value("SELECT toString(toDate32('0001-01-01')) = '0001-01-01'")
         return Calendar() if wide else Calendar(1900, 2299)
+
+    def _ask(self, question: Callable[[Client, dict[str, Any]], _Answer]) -> _Answer:
+        """On a cluster, inserts into one table take turns, and all tables and workers share the ledger."""
+        for _ in range(_QUORUM_TRIES):
+            with suppress(QuorumPending), self._connected() as connection:
+                return question(*connection)
+            time.sleep(random.uniform(0.01, 0.1))
+        with self._connected() as connection:
+            return question(*connection)
 
     @contextmanager
     def _connected(self) -> Iterator[tuple[Client, dict[str, Any]]]:
@@ -124,7 +141,7 @@ class Server:
         except (ClickHouseError, urllib3.exceptions.HTTPError, OSError) as error:
             failure = sorted_failure(error, self.settings)
             # The server may come back as another version, or with other limits.
-            if not isinstance(failure, Stale) and (dropped := self._connection):
+            if not isinstance(failure, Stale | QuorumPending) and (dropped := self._connection):
                 self._connection = None
                 dropped[0].close()  # else each retry would leave a pool of connections behind
             raise failure from None

@@ -69,6 +69,7 @@ class Lane:
         self.opening = Opening(Share(), [], ended=True)
         self.retry_at = 0.0
         self.trouble = ""  # why it is waiting
+        self.last_cursors: list[Cursor] = []  # they outlast their session, so that an outage shows as lag
         self._context = context
         self._failures = self._crashes = 0
         self._pending_halt: Halt | None = None
@@ -117,6 +118,7 @@ class Lane:
                 log.info("%s: no longer halted", self.name)
             if not partitions or all(cursor.stored >= cursor.end for cursor in opening.cursors):
                 self._recovered()
+        self.last_cursors = opening.cursors or [c for c in self.last_cursors if c.partition in partitions]
         self.opening = opening
 
     def prepare(self, work: Work) -> None:
@@ -163,10 +165,8 @@ class Lane:
         """A halt that a batch raised is tried afresh, and is stored again if its cause is still there."""
         if not opening.partitions:  # a worker with no share of the table cannot tell
             return
-        mine = {
-            conditions.WHOLE_TABLE,
-            *((partition.topic, partition.number) for partition in opening.partitions),
-        }
+        known = (self._context.partitions or {}).get(self.name, [])
+        of_others = {(each.topic, each.number) for each in known if each not in opening.partitions}
         standing = {(*place, halt.kind) for place, halt in opening.halts.items()}
         # While another halt keeps the partitions from being looked at, theirs may well stand too.
         unseen = opening.halt and not opening.halted_at
@@ -174,7 +174,7 @@ class Lane:
             each
             for each in conditions.open_conditions(self._context.server, self.name)
             if each.halted
-            and (each.topic, each.partition) in mine
+            and (each.topic, each.partition) not in of_others
             and (each.topic, each.partition, each.kind) not in standing
             and not (unseen and each.kind == REWOUND)
         )

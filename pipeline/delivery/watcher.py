@@ -63,6 +63,7 @@ class Watcher:
             self._step("tables", 0, self._open_tables)
             self._step("topics", _TOPICS_SECONDS, self._find_topics)
             self._step("check", _CHECK_SECONDS, self._end_stale_openings)
+            self._step("ends", _TOPICS_SECONDS, self._note_unread_ends)
             self._step("heartbeats", 1, self._record_heartbeats)
             wake.wait(0.25 if any(lane.opening.ended for lane in self._lanes) else 1)
 
@@ -146,6 +147,14 @@ class Watcher:
             return opening.session.fence()
         entries = f"SELECT count() FROM {self._context.server.cdc}.catalog WHERE table = {literal(lane.name)}"
         return f"({entries}) = {opening.revision}"
+
+    def _note_unread_ends(self) -> None:
+        """The reader knows where a partition ends only while it reads it."""
+        for lane in self._lanes:
+            known = (self._context.partitions or {}).get(lane.name, [])
+            for cursor in lane.last_cursors:
+                if (cursor.halt or not lane.opening.cursors) and cursor.partition in known:
+                    cursor.end = self._context.cluster.offsets(cursor.partition).stop
 
     def _record_heartbeats(self) -> None:
         with suppress(Missing):

@@ -119,11 +119,9 @@ class Worker:
         for lane in self.lanes:
             opening = lane.opening
             metrics.HALTED.labels(lane.name).set(bool(opening.halts))
+            behind = [cursor for cursor in lane.last_cursors if cursor.end > cursor.stored]
+            oldest = min((cursor.changed_at for cursor in behind if cursor.changed_at), default=0)
+            metrics.LAG_EVENTS.labels(lane.name).set(sum(cursor.end - cursor.stored for cursor in behind))
+            metrics.LAG_SECONDS.labels(lane.name).set(max(time.time() - oldest / 10**6, 0) if oldest else 0)
             if session := opening.session:
-                behind = [cursor for cursor in session.cursors.values() if cursor.end > cursor.stored]
-                oldest = min((cursor.changed_at for cursor in behind if cursor.changed_at), default=0)
-                metrics.LAG_EVENTS.labels(lane.name).set(sum(cursor.end - cursor.stored for cursor in behind))
-                metrics.LAG_SECONDS.labels(lane.name).set(
-                    max(time.time() - oldest / 10**6, 0) if oldest else 0
-                )
                 metrics.OPEN_DEAD_LETTERS.labels(lane.name).set(session.budget.count)
