@@ -28,7 +28,7 @@ _SERVER = """<clickhouse>
 
 # The server runs its own queries as `default`, which therefore cannot have a password.
 _USERS = """<clickhouse>
-  <profiles><default><log_queries>1</log_queries></default></profiles>
+  <profiles><default><log_queries>1</log_queries></default>{profiles}</profiles>
   <quotas><default/></quotas>
   <users>
     <default>
@@ -55,7 +55,8 @@ def require_chdb() -> None:
 class EmbeddedClickHouse:
     """Keeps its data in `directory`. After `stop` or `kill`, `start` resumes on the same port and data.
 
-    `server_xml` is more elements for `<clickhouse>` in the server's config, and `users_xml` for `<users>`.
+    `server_xml` is more elements for `<clickhouse>` in the server's config, `users_xml` for `<users>`,
+    and `profiles_xml` for `<profiles>`.
     """
 
     def __init__(
@@ -64,12 +65,14 @@ class EmbeddedClickHouse:
         *,
         server_xml: str = "",
         users_xml: str = "",
+        profiles_xml: str = "",
         timezone: str = "UTC",
         port: int | None = None,
     ) -> None:
         self.directory = directory.resolve()
         self.server_xml = server_xml
         self.users_xml = users_xml
+        self.profiles_xml = profiles_xml
         self.timezone = timezone
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -125,7 +128,7 @@ class EmbeddedClickHouse:
         files = {
             "config.xml": _SERVER.format(port=self.port, timezone=self.timezone),
             "config.d/extra.xml": f"<clickhouse>{self.server_xml}</clickhouse>",
-            "users.xml": _USERS.format(users=self.users_xml),
+            "users.xml": _USERS.format(users=self.users_xml, profiles=self.profiles_xml),
         }
         for name, text in files.items():
             (self.directory / name).write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Random faults under load, on the real stack: `make chaos`."""

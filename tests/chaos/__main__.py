@@ -1,0 +1,149 @@
+"""Runs rounds of random faults under load. After each, the views must equal Postgres."""
+
+import math
+import signal
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from pathlib import Path
+from random import Random
+
+import click
+
+from pipeline.embedded.clickhouse import EmbeddedClickHouse
+from pipeline.errors import Problem
+from stack.connect import Connect
+from stack.kafka import Kafka
+from stack.postgres import Postgres
+from tests.chaos import brew
+from tests.chaos.faults import SESSION_SECONDS, Faults
+from tests.chaos.traffic import Analyst, Application
+from tests.faults.proxy import Proxy
+from tests.support.site import Site, eventually
+
+_ROUND_SECONDS = 300
+_CATCH_UP_SECONDS = 180
+
+
+class Chaos:
+    """The seed fixes each kind's order of faults, and the changes. How they fall in time is the machine's."""
+
+    def __init__(self, site, proxy, postgres, connect, seed):
+        self.faults = Faults(site, proxy, postgres, connect)
+        self.analyst = Analyst(site)
+        self.found = brew.NONE
+        self._site, self._proxy, self._connect = site, proxy, connect
+        self._database = postgres.create_database()
+        self._application = Application(self._database, Random(f"{seed} changes"))
+        self._randoms = {kind: Random(f"{seed} {kind}") for kind in self.faults.kinds}
+
+    def run(self, seconds):
+        """Prints what happened, and says whether all went well."""
+        site = self._site
+        site.config["clickhouse"] |= {"url": self._proxy.url, "timeout_seconds": 10}
+        site.config["kafka"]["options"]["session.timeout.ms"] = SESSION_SECONDS * 1000
+        del site.config["batch"]
+        with brew.connected(site, self._connect, self._database):
+            self.faults.staff()
+            eventually(lambda: brew.differences(site, self._database), brew.NONE, _CATCH_UP_SECONDS)
+            rounds = math.ceil(seconds / _ROUND_SECONDS)
+            for number in range(rounds):
+                # These read a topic again and so would hide a loss: they come only just after a comparison.
+                if number:
+                    (self._reset_group if number % 2 else self._drop_table)()
+                self._strike(seconds / rounds)
+                self._compare()
+                print(
+                    f"Round {number + 1} of {rounds}: {self.faults.counts.total()} faults so far", flush=True
+                )
+            for worker in list(self.faults.workers):
+                self.faults.dismiss(worker, signal.SIGTERM)
+            return self._report()
+
+    def _strike(self, seconds):
+        over = threading.Event()
+        with ThreadPoolExecutor(8) as threads:
+            try:
+                running = [threads.submit(each.run, over) for each in (self._application, self.analyst)]
+                running += [threads.submit(self.faults.run, *each, over) for each in self._randoms.items()]
+                wait(running, seconds, FIRST_EXCEPTION)
+            finally:
+                over.set()
+        for each in running:
+            each.result()
+
+    def _compare(self):
+        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        while any(found := brew.differences(self._site, self._database)) and time.monotonic() < deadline:
+            self.faults.staff()
+            time.sleep(2)
+        self.found = brew.Differences(*(old | new for old, new in zip(self.found, found, strict=True)))
+
+    def _reset_group(self):
+        for worker in list(self.faults.workers):
+            self.faults.dismiss(worker, signal.SIGTERM)
+        kafka, group = self._site.broker, self._site.name
+        eventually(lambda: "Empty" in kafka.consumer_groups("--describe", "--state", "--group", group), True)
+        kafka.consumer_groups(
+            "--reset-offsets", "--execute", "--group", group, "--all-topics", "--to-earliest"
+        )
+        self.faults.counts["group reset"] += 1
+        self.faults.staff()
+
+    def _drop_table(self):
+        self._site.sql("DROP TABLE $db_cdc.outbox SYNC")
+        self.faults.counts["table dropped"] += 1
+        eventually(lambda: self._site.value("EXISTS $db_cdc.outbox"), 1)
+
+    def _report(self):
+        ((changes,),) = self._database.execute("SELECT count(*) FROM outbox")
+        failures = {
+            **{f"rows {name}": keys for name, keys in self.found._asdict().items()},
+            "rows seen to go back": self.analyst.went_back,
+            "dead letters": self._site.dead_letters(),
+            "halts and notices": self._site.conditions(),
+            "workers that exited": [log[-1000:] for log in self.faults.exits],
+        }
+        print(f"{'events':24}{2 * changes:8}  ({changes} changes to customers, each with an outbox row)")
+        print(f"{'reads of the view':24}{self.analyst.reads:8}")
+        print(f"{'faults':24}{self.faults.counts.total():8}")
+        for name, count in self.faults.counts.most_common():
+            print(f"{count:32}  {name}")
+        for name, found in failures.items():
+            print(f"{name:24}{len(found):8}", *sorted(found)[:5], sep="\n    ")
+        return not any(failures.values())
+
+
+@click.command()
+@click.option(
+    "--seconds", type=click.IntRange(1), default=60, show_default=True, help="How long faults go on."
+)
+@click.option("--seed", type=int, default=1, show_default=True)
+def main(seconds, seed):
+    """Inject random faults into the real stack under load. Exits 1 if a row is lost, doubled or wrong."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with ExitStack() as running:
+            enter = running.enter_context
+            folder = Path(enter(tempfile.TemporaryDirectory(prefix="brew-cdc-chaos-")))
+            print("Starting Postgres, Kafka, Debezium and ClickHouse", flush=True)
+            postgres, kafka = enter(Postgres()), enter(Kafka())
+            # Debezium stores its place seldom, so that it has much to repeat after a kill.
+            connect = enter(Connect(kafka, commit_ms=10_000))
+            clickhouse = enter(EmbeddedClickHouse(folder / "clickhouse"))
+            site = Site(folder, clickhouse, kafka)
+            chaos = Chaos(site, enter(Proxy(clickhouse.port)), postgres, connect, seed)
+            with ExitStack() as on_failure:
+                on_failure.push(site)  # it prints the workers' logs
+                if not chaos.run(seconds):
+                    sys.exit(1)
+                on_failure.pop_all()
+    except Problem as problem:
+        raise click.ClickException(str(problem)) from None
+
+
+if __name__ == "__main__":
+    main()

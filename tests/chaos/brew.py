@@ -1,0 +1,78 @@
+"""Brew's two tables on the real stack, under the shipped config, and how their views differ from Postgres."""
+
+import json
+import re
+import tomllib
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from tests.support.events import pseudonym
+
+_SHIPPED = Path(__file__).parents[2] / "brew-cdc.toml"
+
+
+class Differences(NamedTuple):
+    """Each is a set of (table, key). A row that should be gone is wrong."""
+
+    lost: frozenset = frozenset()
+    doubled: frozenset = frozenset()
+    wrong: frozenset = frozenset()
+
+
+NONE = Differences()
+
+
+@contextmanager
+def connected(site, connect, database):
+    """Starts both connectors, and points the site's config at them and at Postgres. Yields them."""
+    with (
+        connect.register(database, wait=False) as cdc,
+        connect.register(database, outbox=True) as outbox,
+    ):
+        cdc.wait_until_streaming()
+        tables = site.config["tables"] = tomllib.loads(_SHIPPED.read_text())["tables"]
+        tables["customers"]["topic"] = cdc.topic()
+        tables["outbox"]["topic_pattern"] = re.escape(outbox.outbox_topic("")) + "(.+)"
+        site.config["postgres"] = {"dsn": database.dsn}
+        yield cdc, outbox
+
+
+def differences(site, database):
+    """The rules are applied here by the contract's formulas, and not by the worker's code."""
+    wanted, found = dict(_source(database)), list(_views(site))
+    counts = Counter(key for key, _ in found)
+    return Differences(
+        lost=frozenset(wanted.keys() - counts.keys()),
+        doubled=frozenset(key for key, count in counts.items() if count > 1),
+        wrong=frozenset(key for key, row in found if wanted.get(key) != row),
+    )
+
+
+def _source(database):
+    customers = (
+        "SELECT id, email, full_name, status, (extract(epoch FROM updated_at) * 1e6)::bigint FROM customers"
+    )
+    for id, email, name, status, updated_at in database.execute(customers):
+        yield ("customers", id), (_email(email), pseudonym(name), status, updated_at)
+    outbox = "SELECT id::text, aggregate_type, aggregate_id, type, payload FROM outbox"
+    for id, *columns, payload in database.execute(outbox):
+        rules = {"id": int, "email": _email, "status": str}
+        yield (
+            ("outbox", id),
+            (*columns, {name: rules[name](payload[name]) for name in rules.keys() & payload}),
+        )
+
+
+def _views(site):
+    for row in site.rows("customers", "id, email, full_name, status, toUnixTimestamp64Micro(updated_at)"):
+        id, *columns = row.values()
+        yield ("customers", id), tuple(columns)
+    for row in site.rows("outbox", "id, aggregate_type, aggregate_id, type, payload"):
+        id, *columns, payload = row.values()
+        yield ("outbox", id), (*columns, json.loads(payload))
+
+
+def _email(address):
+    return pseudonym(address and address.strip().lower())

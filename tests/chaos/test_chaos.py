@@ -1,0 +1,18 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.usefixtures("kafka", "postgres")  # skips where they are not installed
+def test_a_short_run_loses_doubles_and_spoils_no_row():
+    command = [sys.executable, "-m", "tests.chaos", "--seconds", "25", "--seed", "1"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    figures = {name: int(count) for name, count in re.findall(r"(?m)^([a-z ]+?) +(\d+)", done.stdout)}
+    assert figures["events"] > 100
+    assert figures["faults"] >= 3
+    assert figures["rows lost"] == figures["rows doubled"] == figures["rows wrong"] == 0
