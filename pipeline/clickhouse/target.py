@@ -1,5 +1,6 @@
 """An opened table: rows are written to it and looked up in it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -29,7 +30,7 @@ _FOR_HISTORY = {
     "_op": "_op",
     "_changed_at": "fromUnixTimestamp64Micro(_changed_at, 'UTC')",
     # The first arrival wins, and a replay that no longer knows a TOAST value loses to one that did.
-    "_rank": f"bitNot({_PACKED} + notEmpty(_unknown))",
+    "_rank": f"bitNot({_PACKED} + length(_unknown))",
 }
 
 
@@ -47,9 +48,8 @@ class Target:
 
     def unchanged(self) -> str:
         """A condition that holds while nothing has been rebuilt, added or forgotten since this was opened."""
-        entries = f"SELECT count() FROM {self.server.cdc}.catalog WHERE table = {literal(self.layout.table)}"
-        forgotten = f"SELECT count() FROM {self.server.cdc}.suppressed"
-        return f"({entries}) = {self.revision} AND ({forgotten}) = {self.suppressed}"
+        entry = catalog.at_revision(self.server, self.layout.table, self.revision)
+        return f"{entry} AND (SELECT count() FROM {self.server.cdc}.suppressed) = {self.suppressed}"
 
     def insert(self, rows: pa.Table, fence: str, suffix: str = "") -> None:
         """The server checks `fence` as the insert begins, and raises Stale if it is false.
@@ -86,21 +86,36 @@ class Target:
         )
         return f"{', '.join(columns)}, {_UNPACKED}, _lsn, _deleted"
 
-    def among_given(self) -> str:
-        """A condition: the row's key is one of those given to `read`."""
-        types = {column.physical: self.layout.clickhouse_type(column) for column in self.layout.columns}
-        given = ", ".join(f"CAST(k{place} AS {types[name]})" for place, name in enumerate(self.layout.key))
-        return f"({identifiers(self.layout.key)}) IN (SELECT {given} FROM _given)"
+    def among_given(self, columns: Sequence[str] = ()) -> str:
+        """A condition: the row's key, or these physical columns, is among those given to `read`."""
+        columns = columns or self.layout.key
+        return f"({identifiers(columns)}) IN (SELECT {self.given_values(columns)} FROM _given)"
 
-    def read(self, sql: str, keys: pa.Table | None = None) -> pa.Table:
-        """Stored rows, in the form in which they were written."""
+    def given_values(self, columns: Sequence[str]) -> str:
+        types = {column.physical: self.layout.clickhouse_type(column) for column in self.layout.columns}
+        return ", ".join(f"CAST(k{place} AS {types[name]})" for place, name in enumerate(columns))
+
+    def given(self, rows: pa.Table, columns: Sequence[str]) -> tuple[pa.Table, str]:
+        """These columns under the names that `given_values` uses, and their ClickHouse structure."""
         types = self._transport_types()
-        structure = {f"k{place}": types[name] for place, name in enumerate(self.layout.key)}
-        given = None if keys is None else keys.select(self.layout.key).rename_columns(list(structure))
-        found = self.server.query_arrow(sql, given, ", ".join(map(" ".join, structure.items())))
+        structure = {f"k{place}": types[name] for place, name in enumerate(columns)}
+        renamed = rows.select(list(columns)).rename_columns(list(structure))
+        return renamed, ", ".join(map(" ".join, structure.items()))
+
+    def key_selection(self) -> str:
+        """Like `selection`, for the key alone."""
+        types = self._transport_types()
+        return ", ".join(
+            f"CAST(_row.{identifier(n)} AS {types[n]}) AS {identifier(n)}" for n in self.layout.key
+        )
+
+    def read(self, sql: str, keys: pa.Table | None = None, columns: Sequence[str] = ()) -> pa.Table:
+        """Stored rows, in the form in which they were written."""
+        given, structure = (None, "") if keys is None else self.given(keys, columns or self.layout.key)
+        found = self.server.query_arrow(sql, given, structure)
         schema = row_schema(self.layout)
-        columns = {name: found[name].cast(schema.field(name).type) for name in found.column_names}
-        return rows_of(schema, len(found), columns)
+        arrays = {name: found[name].cast(schema.field(name).type) for name in found.column_names}
+        return rows_of(schema, len(found), arrays)
 
     def _transport_types(self) -> dict[str, str]:
         types = {column.physical: self.layout.clickhouse_type(column) for column in self.layout.columns}
