@@ -152,7 +152,7 @@ def test_a_server_without_logical_wal():
 def test_topics_retention_heartbeats_and_registry(site):
     topic = site.table(create=False)["topic"]
     assert kinds(found(site.config, "kafka")) == [("heartbeat", "warning"), ("topic", "problem")]
-    assert topic not in site.broker.admin.list_topics(timeout=30).topics
+    assert topic not in site.broker.admin().list_topics(timeout=30).topics
 
     site.create_topic(topic, config={"retention.ms": 7 * 86_400_000, "cleanup.policy": "compact,delete"})
     site.create_topic(heartbeats := f"__debezium-heartbeat.{site.name}")
@@ -216,22 +216,22 @@ def test_missing_grants_are_named(tmp_path):
         assert "refuses the login" in found(config, "clickhouse")[0].message
 
 
-@pytest.mark.parametrize("silent", [False, True], ids=["refusing", "silent"])
-def test_a_server_that_is_down_is_one_finding_and_the_rest_still_run(site, silent):
+def test_a_server_that_is_down_is_one_finding_and_the_rest_still_run(embedded_site):
+    site = embedded_site
     site.table()
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"127.0.0.1:{listener.getsockname()[1] if silent else free_port()}"
-        site.config["postgres"] = {"dsn": f"postgresql://me:hunter2@{address}/shop"}
-        site.config["kafka"]["brokers"] = address
-        site.config["connect"] = {"url": f"http://{address}"}
-        if silent:
-            site.config["registry"] = {"url": f"http://{address}"}
-            site.config["clickhouse"]["url"] = f"http://{address}"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        site.config["postgres"] = {"dsn": f"postgresql://me:hunter2@127.0.0.1:{free_port()}/shop"}
+        site.config["kafka"]["brokers"] = f"127.0.0.1:{free_port()}"
+        site.config["connect"] = {"url": f"http://127.0.0.1:{silent.getsockname()[1]}"}
         report = site.json("check", code=1)
-    levels = {finding["section"]: finding["level"] for finding in report["findings"]}
-    down = ["policy", "connect", "kafka", *(["registry", "clickhouse"] if silent else [])]
-    assert [f["section"] for f in report["findings"] if f["level"] == "problem" and f["fix"]] == down
-    assert silent or (levels["registry"], levels["clickhouse"]) == ("skipped", "ok")
+    assert [(f["section"], f["level"], bool(f["fix"])) for f in report["findings"]] == [
+        ("policy", "problem", True),
+        ("postgres", "skipped", False),
+        ("connect", "problem", True),
+        ("kafka", "problem", True),
+        ("registry", "skipped", False),
+        *[("clickhouse", "ok", False)] * 2,
+    ]
     assert len(report["policy"]) == 5
     assert "hunter2" not in site.output
 

@@ -218,6 +218,31 @@ def test_additions_keep_edits_and_follow_them(postgres, tmp_path):
     assert all(statement.startswith("GRANT") for statement in again.statements)
 
 
+@pytest.mark.parametrize(
+    "entry",
+    [
+        '[tables.b]\ntopic = "t.public.b"\nkey = "id"\ncolumns = { id = { rule = "keep" } } # mine',
+        '[tables.b]\ntopic = "t.public.b"\nkey = "id"\ncolumns.id.rule = "keep" # mine\nties = []\n',
+        '[tables]\nb = { topic = "t.public.b", key = "id", columns = { id = { rule = "keep" } } } # mine\n',
+        '[tables.b.columns.id]\nrule = "keep" # mine\n[http]\n[tables.b]\ntopic = "t.public.b"\nkey = "id"\n',
+        '[tables.b]\ntopic = "t.public.b"\nkey = "id"\n[[tables.b.ties]] # mine\ntable = "b"\ncolumns = "id"\n'
+        '[tables.b.columns]\nid = { rule = "keep" }\n',
+    ],
+)
+def test_an_entry_is_extended_however_it_was_typed(entry):
+    columns = {name: SourceColumn(name, "bigint") for name in ("id", "a_id", "ssn")}
+    a, b = (Relation(("public", name), columns, ("id",)) for name in "ab")
+    b.foreign_keys.append(ForeignKey(("a_id",), a.source, ("id",), False))
+    drafter = Drafter(parse_config(tomllib.loads(entry)), {a.source: a, b.source: b}, lambda *_: [])
+    drafter.add(a)
+    drafter.add(b)
+    text = with_drafts(entry, drafter.finish())
+    tables = parse_config(tomllib.loads(text)).tables
+    assert rules(tables["a"]) == rules(tables["b"]) == {"id": "keep", "a_id": "keep", "ssn": "hash"}
+    assert (tables["a"].topic, tables["b"].ties[-1].table) == ("t.public.a", "a")
+    assert "# mine" in text
+
+
 def test_tables_that_cannot_be_copied_are_refused_with_the_way_out(postgres, tmp_path):
     database = postgres.create_database(brew=False)
     with pytest.raises(BadUsage, match="has no tables"):

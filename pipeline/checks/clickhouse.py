@@ -16,8 +16,9 @@ from pipeline.rows.layout import configured, new_layout
 class _Checked(Server):
     def has(self, grant: str) -> bool:
         """CHECK GRANT takes no FORMAT clause, so `query` cannot ask it."""
-        with self._connected() as (client, _):
-            return client.command(f"CHECK GRANT {grant}") == 1
+        sql = f"CHECK GRANT {grant}"
+        with self._connected(sql) as (client, _):
+            return client.command(sql) == 1
 
 
 def check_clickhouse(config: Config) -> Findings:

@@ -35,7 +35,9 @@ def check_kafka(config: Config) -> Findings:
                 )
             elif not own:
                 yield problem(
-                    "topic", message, "Run `brew-cdc connector create`, or correct the table's topic."
+                    "topic",
+                    message,
+                    "Run `brew-cdc connector create` and let it start, or correct the topic.",
                 )
         cluster.commits(cluster.partitions(topics.__contains__))  # refused without a right to the group
         if topics and not (metadata.cluster_id or "").startswith("mockCluster"):  # which describes no topic

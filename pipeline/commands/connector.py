@@ -68,8 +68,10 @@ def create(config_path: Path, event_format: str | None, snapshot_mode: str | Non
                 connectors.create(postgres, config, plan)
             if not plan.before.settings:
                 outcome = f"created, with the slot {plan.connector.slot}"
+            elif plan.changed:
+                outcome = f"changed in {', '.join(plan.changed)}"
             else:
-                outcome = f"changed in {', '.join(plan.changed)}" if plan.changed else "up to date"
+                outcome = "restarted" if plan.before.state == "FAILED" else "up to date"
             click.echo(f"{plan.connector.name}: {'would be ' * dry_run}{outcome}.", err=dry_run)
             for table in plan.added_tables:
                 hint = f"  To copy the rows that {table} already has: brew-cdc connector snapshot {table}"

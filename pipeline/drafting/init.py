@@ -138,7 +138,7 @@ def from_topics(file: ConfigFile, topics: tuple[str, ...]) -> Outcome:
 def _written(file: ConfigFile, text: str, drafts: list[TableDraft]) -> tuple[str, Config]:
     text = with_drafts(text, drafts)
     try:
-        return text, parse_config(tomllib.loads(text))
+        return text, parse_config(tomllib.loads(text), file.path.absolute().parent)
     except (tomllib.TOMLDecodeError, BadUsage) as error:
         raise BadUsage(
             f"{file.path} would not load with the draft in it ({error}), so it is unchanged. "

@@ -85,7 +85,7 @@ def _value(value: Any) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, str):  # the loader would take ${NAME} for a variable
-        return _quoted(re.sub(r"\$\{\w+(:-[^}]*)?\}", r"$\g<0>", value))
+        return _quoted(value.replace("${", "$${"))
     return json.dumps(value)
 
 
