@@ -3,6 +3,7 @@
 import re
 import sys
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +43,7 @@ def load_config(path: Path) -> Config:
     try:
         return parse_config(tomllib.loads(text), path.absolute().parent)
     except tomllib.TOMLDecodeError as error:
-        twice = re.match(r"Cannot declare \('tables', '[^']*'\) twice", str(error))
-        hint = " A table has one entry and one source: rename one of the two." if twice else ""
-        raise BadUsage(f"{path} is not valid TOML: {error}.{hint}") from None
+        raise BadUsage(f"{path} is not valid TOML: {error}.{_toml_hint(str(error), text)}") from None
     except RecursionError:
         raise BadUsage(f"{path} nests too deeply to be a config.") from None
     except BadUsage as problem:
@@ -58,6 +57,22 @@ def parse_config(document: dict[str, Any], folder: Path | None = None) -> Config
         return Config.model_validate(sections, context=folder)
     except ValidationError as invalid:
         raise BadUsage(_worded(invalid.errors(include_input=False)[0])) from None
+
+
+def _toml_hint(error: str, text: str) -> str:
+    """Names the usual causes without quoting the line, which may hold a password."""
+    if re.match(r"Cannot declare \('tables', '[^']*'\) twice", error):
+        return " A table has one entry and one source: rename one of the two."
+    place = re.search(r"line (\d+), column (\d+)", error)
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
+    if found and (found == "`" or not found.isascii()):
+        name = unicodedata.name(found, "character").lower()
+        return f" There is a stray {name} there, as from a paste. Remove it, or retype it in plain ASCII."
+    if error.startswith("Invalid value"):
+        return ' Put text in " ", and write true and false in lower case.'
+    if error.startswith("Unescaped"):
+        return " Put text with backslashes in ' '."
+    return ""
 
 
 def _expanded(name: str, section: Any) -> Any:

@@ -123,6 +123,13 @@ class ClickHouseSettings(Section):
     ca_file: ExistingFile = None
     timeout_seconds: float = Field(120, gt=0)
 
+    @field_validator("database")
+    @classmethod
+    def _no_stray_ends(cls, database: str) -> str:
+        if database != database.strip().strip("."):  # it would quietly make a second database
+            raise ValueError("starts or ends with a dot or a space. Remove it")
+        return database
+
 
 class PostgresSettings(Section):
     dsn: SecretStr = SecretStr("")
@@ -238,7 +245,7 @@ class Config(Section):
         return self
 
     def _name_objection(self, name: str) -> str | None:
-        taken = {"catalog", "conditions", "dead_letters", "freshness", "heartbeats", "migrations"}
+        taken = {"catalog", "conditions", "dead_letters", "erasing", "freshness", "heartbeats", "migrations"}
         taken |= {"processed_offsets", "suppressed", "suppression_key", "truncations", "version_marks"}
         for other, table in self.tables.items():
             taken |= {f"{other}_history", f"{other}_as_of"} if table.history else set()
