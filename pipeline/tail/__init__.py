@@ -1,0 +1,1 @@
+"""Prints changes from Kafka, outside the worker's group."""

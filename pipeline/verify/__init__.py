@@ -1,0 +1,1 @@
+"""Compares the views with Postgres, and mends them."""

@@ -1,0 +1,90 @@
+"""Anonymized rows as keys and digests, which are small enough to keep for a whole table."""
+
+from collections.abc import Collection, Sequence
+from hashlib import blake2b
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from pipeline.rows.arrow import row_schema
+from pipeline.rows.layout import Column, Layout
+from pipeline.types.values import as_text
+
+Key = bytes  # a row's key as ClickHouse stores it, packed
+
+_SIZE = 8
+
+
+class Digests:
+    """`objects` names the columns whose JSON text Debezium makes up, with its fields in any order."""
+
+    def __init__(self, layout: Layout, columns: Sequence[Column], objects: Collection[str]) -> None:
+        self._layout = layout
+        self._schema = row_schema(layout)
+        self._columns = [column for column in columns if column.physical not in layout.key]
+        self._objects = objects
+
+    def keys(self, rows: pa.Table) -> list[Key]:
+        columns = (_plain(rows[name]) for name in self._layout.key)
+        return list(map(msgspec.msgpack.Encoder().encode, zip(*columns, strict=True)))
+
+    def key_table(self, keys: Sequence[Key]) -> pa.Table:
+        values = [msgspec.msgpack.decode(key) for key in keys]
+        arrays = {}
+        for place, name in enumerate(self._layout.key):
+            kind = self._schema.field(name).type
+            packed_as = pa.string() if pa.types.is_decimal(kind) else kind
+            arrays[name] = pa.array([key[place] for key in values], packed_as).cast(kind)
+        return pa.table(arrays)
+
+    def shown(self, key: Key) -> dict[str, int | str]:
+        (values,) = self.key_table([key]).to_pylist()
+        names = {column.physical: column.name for column in self._layout.columns}
+        return {
+            names[name]: value if type(value) is int else as_text(value) for name, value in values.items()
+        }
+
+    def of_rows(self, rows: pa.Table) -> list[bytes]:
+        return [_digest(values) for values in self._values(rows)]
+
+    def of_columns(self, rows: pa.Table) -> list[bytes]:
+        """For each row, the digests of its values, joined."""
+        return [b"".join(map(_digest, values)) for values in self._values(rows)]
+
+    def differing(self, one: bytes, other: bytes) -> list[str]:
+        spans = (slice(start, start + _SIZE) for start in range(0, len(one), _SIZE))
+        return [c.name for c, span in zip(self._columns, spans, strict=True) if one[span] != other[span]]
+
+    def _values(self, rows: pa.Table) -> list[tuple[Any, ...]]:
+        columns = []
+        for column in self._columns:
+            values = _plain(rows[column.physical])
+            columns.append(list(map(_parsed, values)) if column.name in self._objects else values)
+        return list(zip(*columns, strict=True)) if columns else [()] * len(rows)
+
+
+def _plain(values: pa.ChunkedArray) -> list[Any]:
+    if pa.types.is_timestamp(values.type):
+        values = values.cast(pa.int64())
+    elif pa.types.is_date(values.type):
+        values = values.cast(pa.int32())
+    elif pa.types.is_list(values.type):  # a NULL array is stored empty
+        values = pc.fill_null(values, pa.scalar([], values.type))
+    found: list[Any] = values.to_pylist()
+    return found
+
+
+def _parsed(text: Any) -> Any:
+    if type(text) is list:
+        return list(map(_parsed, text))
+    try:
+        return msgspec.json.encode(msgspec.json.decode(text), order="sorted")
+    except (TypeError, ValueError):
+        return text
+
+
+def _digest(value: Any) -> bytes:
+    """By its repr, under which NaN equals NaN."""
+    return blake2b(repr(value).encode(), digest_size=_SIZE).digest()
