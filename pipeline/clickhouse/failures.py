@@ -33,6 +33,7 @@ _REFUSED = {
     "VIOLATED_CONSTRAINT",
 }
 _GRANT = re.compile(r"necessary to have the grant ([A-Z][A-Z ,]*).*? ON (\S+?)\.? ")
+_HTTP_STATUS = re.compile(r"HTTP driver received HTTP status (\d{3})")
 _FIXED_SETTING = re.compile(r"Setting \w+ is readonly")  # the client says so before it asks the server
 
 
@@ -45,7 +46,7 @@ class Missing(Unavailable):
 
 
 class TooLarge(Unavailable):
-    """The server lacks the memory for this statement. A smaller one may pass."""
+    """The server lacks the memory for this statement, or a proxy refuses its size. A smaller one may pass."""
 
 
 class QuorumPending(Unavailable):
@@ -84,4 +85,8 @@ def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
     if name in _REFUSED:
         cure = "Its system.query_log has the details. Undo any change made to the table by hand, and restart."
         return Halt("clickhouse-refused", f"{server} refuses a statement with {name}.", cure)
-    return Unavailable(f"{server} answers {name}." if name else f"{server} does not answer.")
+    if name:
+        return Unavailable(f"{server} answers {name}.")
+    if status := _HTTP_STATUS.match(str(error)):  # from a proxy in front of it, or from some other server
+        return (TooLarge if status[1] == "413" else Unavailable)(f"{server} answers HTTP {status[1]}.")
+    return Unavailable(f"{server} does not answer.")

@@ -1,6 +1,7 @@
 """The connection to ClickHouse. Threads may share it."""
 
 import random
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -23,13 +24,16 @@ from pipeline.types.temporal import Calendar
 
 OLDEST_VERSION = "25.8"
 
+# Older servers call this type experimental, and ClickHouse Cloud refuses any query that asks for such a feature.
+_TIME, _ALLOW_TIME = re.compile(r"Time64(?<!DateTime64)"), "enable_time_time64_type"
+
 # What the guarantees rely on, whatever the server's or the user's defaults. A server gets those that it has.
 _SETTINGS = {
     "async_insert": 0,
     "insert_deduplicate": 0,  # it would swallow a replayed block
     "deduplicate_insert": "disable",
     "deduplicate_insert_select": "disable",
-    "enable_time_time64_type": 1,
+    _ALLOW_TIME: 1,
     "input_format_null_as_default": 1,
     "output_format_json_quote_64bit_integers": 0,
     "output_format_arrow_string_as_string": 0,
@@ -84,11 +88,11 @@ class Server:
             self.execute(statement)
 
     def execute(self, sql: str, data: bytes | None = None, **settings: Any) -> None:
-        self._ask(lambda client, defaults: client.command(sql, data=data, settings=defaults | settings))
+        self._ask(sql, lambda client, defaults: client.command(sql, data=data, settings=defaults | settings))
 
     def query(self, sql: str) -> list[dict[str, Any]]:
         lines = self._ask(
-            lambda client, settings: client.raw_query(sql, fmt="JSONEachRow", settings=settings)
+            sql, lambda client, settings: client.raw_query(sql, fmt="JSONEachRow", settings=settings)
         )
         return msgspec.json.Decoder().decode_lines(lines)
 
@@ -113,9 +117,10 @@ class Server:
                 file_name="_given", data=_stream(given), fmt="ArrowStream", structure=structure
             )
         stream = self._ask(
+            sql,
             lambda client, settings: client.raw_query(
                 sql, fmt="ArrowStream", settings=settings, external_data=external
-            )
+            ),
         )
         return pa.ipc.open_stream(stream).read_all()
 
@@ -124,20 +129,21 @@ class Server:
         wide = self.value("SELECT toString(toDate32('0001-01-01')) = '0001-01-01'")
         return Calendar() if wide else Calendar(1900, 2299)
 
-    def _ask(self, question: Callable[[Client, dict[str, Any]], _Answer]) -> _Answer:
+    def _ask(self, sql: str, question: Callable[[Client, dict[str, Any]], _Answer]) -> _Answer:
         """On a cluster, inserts into one table take turns, and all tables and workers share the ledger."""
         for _ in range(_QUORUM_TRIES):
-            with suppress(QuorumPending), self._connected() as connection:
+            with suppress(QuorumPending), self._connected(sql) as connection:
                 return question(*connection)
             time.sleep(random.uniform(0.01, 0.1))
-        with self._connected() as connection:
+        with self._connected(sql) as connection:
             return question(*connection)
 
     @contextmanager
-    def _connected(self) -> Iterator[tuple[Client, dict[str, Any]]]:
+    def _connected(self, sql: str) -> Iterator[tuple[Client, dict[str, Any]]]:
         try:
-            connection = self._connection = self._connection or self._connect()
-            yield connection
+            client, settings = self._connection = self._connection or self._connect()
+            unneeded = "" if _TIME.search(sql) else _ALLOW_TIME
+            yield client, {name: value for name, value in settings.items() if name != unneeded}
         except (ClickHouseError, urllib3.exceptions.HTTPError, OSError) as error:
             failure = sorted_failure(error, self.settings)
             # The server may come back as another version, or with other limits.

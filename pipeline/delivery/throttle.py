@@ -1,4 +1,4 @@
-"""Cuts a table's inserts smaller while ClickHouse refuses them for lack of memory."""
+"""Cuts a table's inserts smaller while ClickHouse refuses them as too large."""
 
 import math
 import time

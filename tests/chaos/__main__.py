@@ -76,8 +76,11 @@ class Chaos:
             each.result()
 
     def _compare(self):
-        deadline = time.monotonic() + _CATCH_UP_SECONDS
+        """Waits for as long as the views get closer, so that a slow machine is not taken for a loss."""
+        fewest, deadline = math.inf, math.inf
         while any(found := brew.differences(self._site, self._database)) and time.monotonic() < deadline:
+            if (count := sum(map(len, found))) < fewest:
+                fewest, deadline = count, time.monotonic() + _CATCH_UP_SECONDS
             self.faults.staff()
             time.sleep(2)
         self.found = brew.Differences(*(old | new for old, new in zip(self.found, found, strict=True)))

@@ -110,6 +110,17 @@ def test_a_batch_over_the_memory_limit_gets_through_in_smaller_inserts(site):
     assert site.dead_letters() == []
 
 
+def test_a_batch_over_a_proxys_size_limit_gets_through_too(site, proxy):
+    shop, forward = Shop(site, partitions=1), proxy.forward
+    proxy.forward = lambda *request: (
+        (413, [], b"Too large") if len(request[2]) > 300_000 else forward(*request)
+    )
+    site.config["batch"]["seconds"] = 1
+    shop.change(300, keys=10**6, padding=5000)
+    assert "answers HTTP 413" in site.run()
+    shop.wait()
+
+
 def test_tls_and_a_password_work_and_each_wrong_login_exits_3_with_its_fix(site, tmp_path):
     shop, settings = Shop(site), site.config["clickhouse"]
     shop.change()

@@ -114,6 +114,17 @@ def test_workers_start_at_once_then_leave_join_die_and_freeze_under_load(site, p
     assert not any("Internal error" in worker.log for worker in [*workers, joiner])
 
 
+def test_a_worker_that_kafka_shuts_out_for_good_exits_3(site):
+    shop = Shop(site)
+    site.config["kafka"]["options"]["group.instance.id"] = "shared"
+    first = site.start()
+    shop.change_and_wait()
+    site.start()
+    assert first.wait() == 3
+    assert "give each worker its own" in first.log
+    shop.change_and_wait()
+
+
 _CRASHES = {
     "store": "delivery.lane.Lane.store = crash",
     "feed": "delivery.worker.Worker.turn = crash",
