@@ -145,7 +145,8 @@ def _definitions(server: Server, layout: Layout) -> dict[str, tuple[str, str]]:
             for field in own
         ]
         views[history] = _declared(fields + own), _select(fields + own, changes)
-        moment = f"{{at:{_MOMENT}}}"
+        # ClickHouse passes now() as text in the server's time zone, so `at` must be read in that zone.
+        moment = "parseDateTime64BestEffort({at:String}, 6)"
         held = f"SELECT * FROM ({changes}) WHERE _deleted = 0 AND _from <= {moment} AND (_to IS NULL OR _to > {moment})"
         views[as_of] = "", _select(fields, held)
     return views

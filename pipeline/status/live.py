@@ -13,7 +13,7 @@ from pipeline.status.report import Finding, OwnState, Report, assemble
 
 STUCK_SECONDS = 60  # a turn takes a tenth of a second, but for a last commit to a broker that is gone
 _RATE_SECONDS = 120
-_PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 0.8
 
 
 class Monitor:

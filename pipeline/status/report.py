@@ -228,8 +228,10 @@ def _summary(tables: list[TableStatus], troubles: list[str]) -> str:
     counts = Counter(table.state for table in tables)
     if not tables:
         return "The config has no tables"
-    if len(counts) == 1:
-        subject = f"All {len(tables)} tables are" if len(tables) > 1 else f"{tables[0].name} is"
+    if counts.keys() == {"unknown"}:
+        summary = "Freshness is unknown"
+    elif len(counts) == 1:
+        subject = "All tables are" if len(tables) > 1 else f"{tables[0].name} is"
         summary = f"{subject} {tables[0].state}"
     else:
         summary = ", ".join(f"{counts[state]} {state}" for state in LEVELS if counts[state])
@@ -238,4 +240,6 @@ def _summary(tables: list[TableStatus], troubles: list[str]) -> str:
         "notice": sum(len(table.notices) for table in tables),
     }
     said = [f"{count:,} {what}{'s' * (count > 1)}" for what, count in extras.items() if count]
-    return "; ".join([summary, *said, *["a server is in trouble"] * bool(troubles)])
+    if troubles:
+        said.append("a server is in trouble")
+    return "; ".join([summary, *said])

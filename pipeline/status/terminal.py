@@ -2,7 +2,6 @@
 
 from rich.console import Console
 from rich.filesize import decimal
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
@@ -12,12 +11,13 @@ _COLORS = {"ok": "green", "warning": "yellow", "error": "red"}
 
 
 def show(report: Report, console: Console) -> None:
-    console.print(Text(f"{report.summary}.", f"bold {_COLORS[report.level]}"))
-    console.print(Padding(_grid(report), (1, 0), expand=False))
+    console.print(Text(f"{report.summary}.\n", f"bold {_COLORS[report.level]}"))
+    console.print(_grid(report))
     notes = [Text(trouble, "red") for trouble in report.troubles]
     notes += [note for table in report.tables for note in _notes(table)]
-    for line in [*notes, *[Text()] * bool(notes), *_surroundings(report)]:
-        console.print(line, soft_wrap=True)  # so that a cure can be copied whole
+    for lines in filter(None, (notes, _surroundings(report))):
+        console.print()
+        console.print(Text("\n").join(lines), soft_wrap=True)  # so that a cure can be copied whole
 
 
 def _grid(report: Report) -> Table:
@@ -39,7 +39,8 @@ def _grid(report: Report) -> Table:
 
 def _notes(table: TableStatus) -> list[Text]:
     notes = [(f"[{halt.kind}] {halt.cause} {halt.cure}", "red") for halt in table.halts]
-    notes += [(table.detail, "")] * bool(table.detail)
+    if table.detail:
+        notes.append((table.detail, ""))
     notes += [(f"[{notice.kind}] {notice.cause} {notice.cure}", "yellow") for notice in table.notices]
     if table.dead_letters:
         reasons = ", ".join(

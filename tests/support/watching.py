@@ -1,0 +1,40 @@
+"""For the tests of monitoring and of the analysts' views."""
+
+import time
+
+import urllib3
+
+from tests.support.events import encoded, event
+from tests.support.recordings import Record
+
+
+def now_ms(seconds_ago=0):
+    return int((time.time() - seconds_ago) * 1000)
+
+
+def change(op, row=None, *, ago=0, **more):
+    return event(op, row, ts_ms=now_ms(ago), **more)
+
+
+def heartbeat_topic(site):
+    return f"__debezium-heartbeat.{site.name}"
+
+
+def beat(site, ago=0):
+    """Sends Debezium's heartbeat, and returns its time in milliseconds."""
+    sent = now_ms(ago)
+    site.produce([Record(heartbeat_topic(site), b"{}", encoded({"ts_ms": sent}), [])])
+    return sent
+
+
+def get(worker, path, method="GET"):
+    """The timeout is far below the worker's own for ClickHouse, so a route that waits for it fails."""
+    return urllib3.request(method, worker.url + path, retries=False, timeout=20)
+
+
+def by_name(report):
+    return {table["name"]: table for table in report["tables"]}
+
+
+def states(report):
+    return {table["name"]: table["state"] for table in report["tables"]}

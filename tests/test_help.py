@@ -1,0 +1,35 @@
+"""--help has examples, and is instant because it imports no more than click."""
+
+import json
+import subprocess
+import sys
+
+ALL_HELP = """
+import contextlib, io, json, sys
+already = set(sys.modules)
+from pipeline.commands.main import cli, main
+
+def help_of(words):
+    sys.argv = ["brew-cdc", *words, "--help"]
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        main()
+    return text.getvalue()
+
+def walk(command, words):
+    yield " ".join(words), help_of(words)
+    for name, inner in list(getattr(command, "commands", {}).items()):
+        yield from walk(inner, [*words, name])
+
+helps = dict(walk(cli, []))
+imported = {name.partition(".")[0] for name in sys.modules.keys() - already} - sys.stdlib_module_names
+print(json.dumps([helps, sorted(imported)]))
+"""
+
+
+def test_every_command_has_an_example_and_imports_no_heavy_library():
+    helps, imported = json.loads(subprocess.check_output([sys.executable, "-c", ALL_HELP]))
+    assert {"", "status", "connector create"} < helps.keys()
+    assert [
+        name for name, text in helps.items() if f"brew-cdc {name}" not in text.partition("Example")[2]
+    ] == []
+    assert imported == ["click", "pipeline"]
