@@ -1,6 +1,7 @@
 """The connectors' state, and those of their settings that lose or garble data without an error."""
 
 import re
+import shlex
 
 from pipeline.checks.findings import SECONDS, Finding, Findings, ok, problem, skipped, warning
 from pipeline.config.settings import Config
@@ -115,7 +116,7 @@ def _tables(config: Config, connector: Connector, state: ConnectorState) -> Find
         yield problem("registry", f"{who} sends Avro, and the config has no registry.", "Set registry.url.")
     for (name, table), source in zip(connector.tables.items(), connector.sources, strict=True):
         if not captures(state, source):
-            fix = f"Run `brew-cdc connector create`, then `brew-cdc connector snapshot {name}`."
+            fix = f"Run `brew-cdc connector create`, then `brew-cdc connector snapshot {shlex.quote(name)}`."
             yield problem("not-captured", f"{who} does not read {'.'.join(source)}.", fix)
         if connector.outbox:
             continue

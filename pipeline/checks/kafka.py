@@ -31,7 +31,7 @@ def check_kafka(config: Config) -> Findings:
                 yield warning(
                     "topic",
                     message,
-                    "Debezium makes it with the first row. If there are rows, check its name.",
+                    "Debezium makes it with the first row. For rows that it has missed, run `connector snapshot`.",
                 )
             elif not own:
                 yield problem(

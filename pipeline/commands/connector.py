@@ -1,6 +1,7 @@
 """`brew-cdc connector`: Debezium's connectors and their slots."""
 
 import json
+import shlex
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -74,8 +75,8 @@ def create(config_path: Path, event_format: str | None, snapshot_mode: str | Non
                 outcome = "restarted" if plan.before.state == "FAILED" else "up to date"
             click.echo(f"{plan.connector.name}: {'would be ' * dry_run}{outcome}.", err=dry_run)
             for table in plan.added_tables:
-                hint = f"  To copy the rows that {table} already has: brew-cdc connector snapshot {table}"
-                click.echo(hint, err=dry_run)
+                fill = f"brew-cdc connector snapshot {shlex.quote(table)}"
+                click.echo(f"  To copy the rows that {table} already has: {fill}", err=dry_run)
     if not dry_run and not all(plan.before.settings for plan in plans):
         click.echo("Next: `brew-cdc check`, then `brew-cdc run`.")
 
