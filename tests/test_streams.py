@@ -119,8 +119,10 @@ def test_columns_are_added_widened_and_dropped_under_a_running_worker(site):
         "price": decimal(9, 3),
         "tags": {"type": "array", "items": {"type": "string"}},
     }
+    added = {"id": 1, "stock": 5, "price": "AQ==", "note": "n", "tags": None}
     site.produce(
         [
+            with_schema(event("u", added), **old, tags=new["tags"]),
             with_schema(
                 event("c", {"id": 2**40, "stock": 2**40, "price": "AQ==", "tags": ["a", None]}), **new
             ),

@@ -22,6 +22,11 @@ class Generations(NamedTuple):
         """What an unfinished rebuild is filling."""
         return self.layouts[-1] if self.layouts and not self.layouts[-1].live else None
 
+    @property
+    def retired(self) -> list[Layout]:
+        """Replaced by a rebuild, or given up by one."""
+        return [layout for layout in self.layouts if layout not in (self.live, self.shadow)]
+
 
 def load(server: Server, table: str) -> Generations:
     rows = server.query(
@@ -36,11 +41,23 @@ def load(server: Server, table: str) -> Generations:
     return Generations(len(rows), [merged(layouts) for layouts in by_generation.values()])
 
 
-def add(server: Server, layout: Layout) -> None:
-    row = {
-        "table": layout.table,
-        "generation": layout.generation,
-        "physical": layout.physical,
-        "live": layout.live,
-    }
-    server.insert("catalog", [row | {"layout": msgspec.json.encode(layout).decode()}])
+def add(server: Server, layout: Layout, fence: str = "1") -> None:
+    """Raises Stale, and adds nothing, unless the condition `fence` holds."""
+    row = [
+        layout.table,
+        layout.generation,
+        layout.physical,
+        layout.live,
+        msgspec.json.encode(layout).decode(),
+    ]
+    server.execute(
+        f"INSERT INTO {server.cdc}.catalog (table, generation, physical, live, layout) "
+        "SELECT * FROM input('t String, g UInt32, p String, l Bool, j String') "
+        f"WHERE throwIf(NOT ({fence})) = 0 FORMAT JSONCompactEachRow",
+        msgspec.json.encode(row),
+    )
+
+
+def at_revision(server: Server, table: str, revision: int) -> str:
+    """A condition: nothing has been added to the table's entry."""
+    return f"(SELECT count() FROM {server.cdc}.catalog WHERE table = {literal(table)}) = {revision}"

@@ -2,7 +2,7 @@
 
 import logging
 
-from pipeline.clickhouse import conditions, tables, views
+from pipeline.clickhouse import catalog, conditions, dead_letters, tables, views
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifiers, literal
 from pipeline.config.settings import Config
@@ -24,11 +24,21 @@ def purge_if_due(server: Server, config: Config, layout: Layout) -> bool:
     if age < config.privacy.purge_hours * 3_600_000 / 2:
         return False
     began = server.value("SELECT toString(now64(6, 'UTC'))")
+    drop_retired(server, layout.table)
     _purge(server, config, layout)
     done = conditions.Condition(layout.table, *conditions.WHOLE_TABLE, PURGED, False, "", "")
     server.insert("conditions", [done._asdict() | {"open": False, "at": began}])
     log.info("%s: deleted rows are purged", layout.table)
     return True
+
+
+def drop_retired(server: Server, table: str) -> None:
+    """Drops what a rebuild has replaced or given up. It may hold values that today's rules forbid."""
+    for layout in catalog.load(server, table).retired:
+        for name in tables.comments(server, server.cdc_database, tables.family(layout)):
+            server.run_file("drop.sql", kind="TABLE", name=server.table(name))
+            if name == layout.physical:
+                dead_letters.remove_all(server, layout)
 
 
 def _purge(server: Server, config: Config, layout: Layout) -> None:
@@ -50,13 +60,11 @@ def _purge(server: Server, config: Config, layout: Layout) -> None:
     if layout.history:
         days = config.tables[layout.table].history_days
         oldest = f"toDateTime64({server.value('SELECT toUnixTimestamp(now())') - days * 86400}, 6)"
-        ended = (
-            f"SELECT {key}, _epoch, _lsn, _op FROM ({views.history_rows(server, layout)}) "
-            f"WHERE _to < {oldest} OR (_deleted AND _from < {oldest})"
-        )
-        _delete_any(
-            server, server.table(layout.physical + tables.HISTORY), f"({key}, _epoch, _lsn, _op) IN ({ended})"
-        )
+        history, change = server.table(layout.physical + tables.HISTORY), f"{key}, _epoch, _lsn, _op"
+        # Deletes go last. A mutation takes the parts one by one, and a row whose delete is gone looks live.
+        for expired in (f"_to < {oldest}", f"_deleted AND _from < {oldest}"):
+            ended = f"SELECT {change} FROM ({views.history_rows(server, layout)}) WHERE {expired}"
+            _delete_any(server, history, f"({change}) IN ({ended})")
     server.execute(f"OPTIMIZE TABLE {rows} FINAL", optimize_skip_merged_partitions=1)
 
 

@@ -53,8 +53,9 @@ class Layout(Struct, frozen=True):
     unwrapped: bool = False
     # For a source with no lsn, {topic id: its partitions}: offsets order a key only while that number stays.
     offset_ordered: dict[str, int] = {}
-    # For a rebuild from a new snapshot, {"topic id/partition": the offset that it began at}.
+    # For a rebuilt table, {"topic id/partition": the offset that it began at}.
     starts: dict[str, int] = {}
+    from_snapshot: bool = False
 
     @property
     def physical(self) -> str:
@@ -89,7 +90,7 @@ def new_layout(name: str, table: TableSettings, generation: int = 0) -> Layout:
 
 def configured(layout: Layout, table: TableSettings, secret: str) -> Layout:
     """The layout under today's config. Halts where that would put two kinds of value in one column."""
-    rebuild = f"Run `brew-cdc rebuild {layout.table}`, or change the config back."
+    rebuild = f"Run `brew-cdc rebuild {layout.table}`, or use the config that it was last built with."
     if layout.stream != table.stream:
         cause = f"It holds the rows of {layout.stream}, and the config names a second source, {table.stream}."
         raise Halt(

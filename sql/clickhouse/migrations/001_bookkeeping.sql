@@ -118,3 +118,13 @@ CREATE TABLE IF NOT EXISTS $cdc.suppression_key $on_cluster
     at DateTime64(6, 'UTC') DEFAULT now64(6)
 )
 ENGINE = ${replicated}MergeTree ORDER BY at SETTINGS $durable;
+
+-- Which rows an erasure is deleting, while it runs. A mutation's text is kept, so it must not list them.
+CREATE TABLE IF NOT EXISTS $cdc.erasing $on_cluster
+(
+    run String,
+    digest FixedString(16),
+    at DateTime DEFAULT now()
+)
+ENGINE = ${replicated}MergeTree PARTITION BY run ORDER BY digest TTL at + INTERVAL 1 DAY
+SETTINGS old_parts_lifetime = 1;

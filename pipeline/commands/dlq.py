@@ -1,0 +1,137 @@
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+_tables = click.option(
+    "--table", "tables", multiple=True, help="Only this table. May be given several times."
+)
+
+
+@click.group("dlq")
+def command() -> None:
+    """Dead letters: events that could not be used.
+
+    A dead letter points at its event in Kafka, and holds none of it.
+
+    \b
+    Examples:
+      brew-cdc dlq list
+      brew-cdc dlq retry --table customers
+    """
+
+
+@command.command("list")
+@options.config
+@_tables
+@click.option(
+    "--limit", type=click.IntRange(1), default=50, show_default=True, help="Rows to show, but for --json."
+)
+@options.as_json
+def list_letters(config_path: Path, tables: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """Show the open dead letters.
+
+    \b
+    Examples:
+      brew-cdc dlq list
+      brew-cdc dlq list --table customers --json
+    """
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from pipeline.config.load import load_config
+    from pipeline.delivery.context import Context
+    from pipeline.operations.retry import EXPLANATIONS, open_letters
+
+    context = Context(load_config(config_path))
+    letters = [letter for table in tables or context.config.tables for letter in open_letters(context, table)]
+    names = ("table", "topic", "partition", "offset", "column", "reason")
+    if as_json:
+        click.echo(json.dumps([{name: getattr(letter, name) for name in names} for letter in letters]))
+        return
+    if letters:
+        listing = Table(*names, box=None, pad_edge=False)
+        for column in listing.columns:
+            column.overflow = "fold"
+        for letter in letters[:limit]:
+            listing.add_row(*(Text(repr(str(getattr(letter, name)))[1:-1]) for name in names))
+        Console().print(listing, "")
+    for reason in sorted({letter.reason for letter in letters}):
+        click.echo(f"{reason}: {EXPLANATIONS.get(reason, 'see this halt in the runbook')}")
+    shown = f", {limit} shown" if len(letters) > limit else ""
+    click.echo(
+        f"{len(letters):,} dead letters{shown}."
+        + (" After a fix, run `brew-cdc dlq retry`." if letters else "")
+    )
+
+
+@command.command()
+@options.config
+@_tables
+@options.as_json
+@options.dry_run
+def retry(config_path: Path, tables: tuple[str, ...], as_json: bool, dry_run: bool) -> None:
+    """Read the dead letters' events again, under today's config. Exits 1 if any stay open.
+
+    Workers may go on running. An event never overwrites a newer row.
+
+    \b
+    Examples:
+      brew-cdc dlq retry
+      brew-cdc dlq retry --table customers
+    """
+    from pipeline.config.load import load_config
+    from pipeline.delivery.context import Context
+    from pipeline.operations import retry
+
+    context = Context(load_config(config_path))
+    counts = {table: len(retry.open_letters(context, table)) for table in tables or context.config.tables}
+    if dry_run:
+        click.echo(json.dumps(counts) if as_json else f"Would read {sum(counts.values()):,} events again.")
+        return
+    outcomes = {table: retry.retry(context, table) for table, count in counts.items() if count}
+    lines = [
+        "{}: {applied:,} applied, {unusable:,} still unusable, {gone:,} no longer in Kafka.".format(
+            table, **outcome
+        )
+        for table, outcome in outcomes.items()
+    ]
+    click.echo(json.dumps(outcomes) if as_json else "\n".join(lines) or "There are no dead letters.")
+    if any(outcome["unusable"] or outcome["gone"] for outcome in outcomes.values()):
+        click.echo(
+            "`brew-cdc dlq discard` gives them up, and `brew-cdc verify --repair` mends their rows.", err=True
+        )
+        sys.exit(1)
+
+
+@command.command()
+@options.config
+@_tables
+@options.dry_run
+@options.yes
+def discard(config_path: Path, tables: tuple[str, ...], dry_run: bool, yes: bool) -> None:
+    """Give up the open dead letters. Their rows stay as they are.
+
+    \b
+    Examples:
+      brew-cdc dlq discard --table customers
+    """
+    from pipeline.clickhouse import catalog, dead_letters
+    from pipeline.config.load import load_config
+    from pipeline.delivery.context import Context
+    from pipeline.operations.retry import open_letters
+
+    context = Context(load_config(config_path))
+    letters = {table: open_letters(context, table) for table in tables or context.config.tables}
+    count = sum(map(len, letters.values()))
+    if count and not dry_run:
+        if not yes:
+            click.confirm(f"Give up {count:,} dead letters?", abort=True, err=True)
+        for table, own in letters.items():
+            if own and (live := catalog.load(context.server, table).live):
+                dead_letters.remove(context.server, live, own)
+    click.echo(f"{'Would discard' if dry_run else 'Discarded'} {count:,} dead letters.")

@@ -1,0 +1,64 @@
+import json
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+
+@click.command("replay")
+@options.config
+@click.option(
+    "--from", "start", required=True, metavar="earliest|TIMESTAMP|OFFSETS", help="Where to read from."
+)
+@click.option("--table", "tables", multiple=True, help="Only this table. May be given several times.")
+@options.as_json
+@options.dry_run
+@options.yes
+def command(
+    config_path: Path, start: str, tables: tuple[str, ...], as_json: bool, dry_run: bool, yes: bool
+) -> None:
+    """Reset the consumer group, so that the workers apply events again.
+
+    That refills an emptied table, and fills a column that has newly been given a rule. No row goes back in
+    time meanwhile. Stop the workers first. A time with no zone is in UTC.
+
+    \b
+    Examples:
+      brew-cdc replay --from earliest
+      brew-cdc replay --from 2026-01-31T12:00:00Z --table customers
+      brew-cdc replay --from 0:1200,1:900 --table customers    PARTITION:OFFSET
+    """
+    from pipeline.config.load import load_config
+    from pipeline.delivery.context import Context
+    from pipeline.operations import replay
+
+    context = Context(load_config(config_path))
+    moves = replay.plan_moves(context, list(tables or context.config.tables), start)
+    events, skipped = sum(move.events for move in moves), sum(move.skipped for move in moves)
+    if not dry_run:
+        replay.refuse_active_workers(context)
+        if skipped and not yes:
+            click.confirm(
+                f"This passes over {skipped:,} events that were never applied. Go on?", abort=True, err=True
+            )
+        replay.reset_group(context, moves)
+    partitions = [
+        {
+            "table": m.table,
+            "topic": m.partition.topic,
+            "partition": m.partition.number,
+            "offset": m.offset,
+            "events": m.events,
+        }
+        for m in moves
+    ]
+    if as_json:
+        click.echo(
+            json.dumps({"events": events, "skipped": skipped, "dry_run": dry_run, "partitions": partitions})
+        )
+        return
+    for each in partitions:
+        click.echo("{table}: {topic}[{partition}] from offset {offset}, {events:,} events".format(**each))
+    done = "A reset would replay" if dry_run else "The group is reset. Start the workers to replay"
+    click.echo(f"{done} {events:,} events{f', and skip {skipped:,}' if skipped else ''}.")

@@ -1,0 +1,49 @@
+from pathlib import Path
+
+import click
+
+from pipeline.commands import options
+
+
+@click.command("restored")
+@options.config
+@click.option(
+    "--at",
+    "moment",
+    metavar="TIMESTAMP",
+    help="A time after the old source's last event and before the new one's first.",
+)
+@options.dry_run
+def command(config_path: Path, moment: str | None, dry_run: bool) -> None:
+    """Declare that Postgres was restored or replaced, so that its LSNs may start lower.
+
+    Without this, the new changes look like repeats of old ones, and lose. Stop the workers first. Run it
+    before the connector starts on the restored source, or else say with --at when the source changed.
+
+    \b
+    Examples:
+      brew-cdc restored
+      brew-cdc restored --at 2026-01-31T12:00:00Z
+    """
+    from pipeline.clickhouse.migrations import migrate
+    from pipeline.config.load import load_config
+    from pipeline.delivery.context import Context
+    from pipeline.errors import BadUsage
+    from pipeline.operations import replay
+
+    context = Context(load_config(config_path))
+    if moment and not replay.read_time(moment.strip()):
+        raise BadUsage("--at: give a time such as 2026-01-31T12:00:00Z.")
+    tables = [name for name, table in context.config.tables.items() if table.envelope != "outbox"]
+    moves = replay.plan_moves(context, tables, moment or "latest")
+    if not dry_run:
+        replay.refuse_active_workers(context)
+        migrate(context.server)
+        replay.declare_restore(context, moves)
+    for move in moves:
+        where = f"{move.partition.topic}[{move.partition.number}]"
+        click.echo(
+            f"{move.table}: {where} {'would be' if dry_run else 'is'} the new source's from offset {move.offset}"
+        )
+    if not dry_run:
+        click.echo("Start the connector and the workers. Then run `brew-cdc verify --repair`.")

@@ -1,0 +1,1 @@
+"""What operators do to a running copy: replay, rebuild, and retry dead letters."""
