@@ -34,7 +34,8 @@ MORE_ROWS = """
     INSERT INTO "odd %s" SELECT n, 'x', n, 'zebra=>1, a=>NULL, "é\\"q"=>b, mm=>""', point(n / 3.0, -2), 1.50 * n,
         '{1.10,100}', make_interval(n % 3, n % 14, n, -n, n, n % 7, n * 1.234567), n / 7.0, 'Nick',
         '{2024-02-29,NULL}', '{2024-02-29 01:02:03.4+05}', '{a,NULL}', '{1.1,NaN}', '<a>b</a>', '[1,5]',
-        CASE WHEN n % 100 = 1 THEN date '0044-03-15 BC' END, '12345-01-01', '-0' FROM generate_series(FIRST, FIRST + 49) AS n
+        CASE WHEN n % 100 = 1 THEN date '0044-03-15 BC' END, '12345-01-01', '-0'
+    FROM generate_series(FIRST, FIRST + 49) AS n
 """
 
 

@@ -10,7 +10,9 @@ from tests.support.events import CUSTOMERS, SECRET, pseudonym
 WITH_PEAK_MEMORY = """
 import atexit, re
 from pipeline.commands.main import main
-def peak(): print("peak memory:", int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) // 1024, "MiB")
+def peak():
+    kib = re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]
+    print("peak memory:", int(kib) // 1024, "MiB")
 atexit.register(peak)
 main()
 """
@@ -37,7 +39,8 @@ def test_three_planted_faults_are_found_and_repaired(site, brew_database, rows, 
     site.sql(f"""
         INSERT INTO $db_cdc.customers
         SELECT {hashed("toString(n)") if rule == "hash" else "n"}, {hashed("concat('user', n, '@example.com')")},
-            {hashed("concat('Name ', n)")}, 'active', toDateTime64(1700000000 + n, 6), bitShiftLeft(toUInt256(n), 128), 0, n
+            {hashed("concat('Name ', n)")}, 'active', toDateTime64(1700000000 + n, 6),
+            bitShiftLeft(toUInt256(n), 128), 0, n
         FROM (SELECT number AS n FROM numbers(1, {rows})) WHERE n != {missing}
     """)
 
