@@ -195,8 +195,8 @@ def test_ordinary_deletes_become_physical_and_a_replay_cannot_revive_them(site):
     site.produce([event("d", customer(1)), *key_change(2, customer(3)), event("d", customer(3))])
     site.run()
     values = (
-        "SELECT count() FROM (SELECT status FROM $db_cdc.customers UNION ALL SELECT status FROM $db_cdc.customers__moved) "
-        "WHERE status IS NOT NULL"
+        "SELECT count() FROM (SELECT status FROM $db_cdc.customers UNION ALL "
+        "SELECT status FROM $db_cdc.customers__moved) WHERE status IS NOT NULL"
     )
     assert site.value(values) > 0
     site.config["privacy"]["purge_hours"] = 0.001

@@ -66,7 +66,7 @@ def command(
             migrate(server)
         tables, subject = (
             [t for t in config.tables if catalog.load(server, t).live],
-            transfer.listed(exported.entries),
+            forget.listed(exported.entries),
         )
     else:
         if table not in config.tables:  # it may be a value, so it is not quoted

@@ -13,7 +13,7 @@ from pipeline.clickhouse.target import Target, open_target
 from pipeline.config.settings import Config
 from pipeline.erasure import stored
 from pipeline.erasure.search import Findings, Search
-from pipeline.privacy.suppression import Suppression
+from pipeline.privacy.suppression import Entry, Suppression
 
 Subject = Callable[[Search], None]  # tells a search whom to look for
 
@@ -65,6 +65,29 @@ def erase(server: Server, config: Config, tables: list[str], subject: Subject) -
         live = {name: catalog.load(server, name).live for name in targets}
         if all(now and now.generation == targets[name].layout.generation for name, now in live.items()):
             return removed
+
+
+def listed(entries: list[Entry]) -> Subject:
+    """Everyone whose stored key has a tag. Tags cannot be looked up, so every key is read."""
+    tags = {entry.tag for entry in entries}
+
+    def subject(search: Search) -> None:
+        for table in {entry.table for entry in entries} & search.targets.keys():
+            keys = stored.all_keys(search.targets[table])
+            search.add_stored_keys(
+                table, [k for k in keys if any(e.tag in tags for e in search.tags(table, k))]
+            )
+
+    return subject
+
+
+def sweep(config: Config, target: Target) -> None:
+    """For a rebuilt table: under a new secret, a person's early events pass before a later one names them."""
+    table = target.layout.table
+    search = Search(config, {table: target}, target.policy.suppression)
+    listed([entry for entry in suppressed.load(target.server) if entry.table == table])(search)
+    if keys := search.findings.present.get(table):
+        stored.delete(target, keys)
 
 
 def _restart_rebuild(server: Server, table: str) -> None:

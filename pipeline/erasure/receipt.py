@@ -18,7 +18,7 @@ def receipt(config: Config, removed: dict[str, int], warnings: set[str], *, dry_
         "remains": {
             "Postgres": f"The source rows ({sources}) and their WAL. Delete them there.",
             "Kafka": f"The raw events ({', '.join(t.stream for t in tables.values())}), until they expire.",
-            "ClickHouse's disk": "Replaced parts that no query can read, for old_parts_lifetime (8 minutes by default).",
+            "ClickHouse's disk": "Replaced parts that no query can read, for 8 minutes (old_parts_lifetime).",
             "Backups": "Every backup made before now. Keep `brew-cdc forget --export FILE` apart from them, "
             "and run `brew-cdc forget --import FILE` after a restore.",
         },

@@ -66,6 +66,11 @@ class Search:
                 self.findings.entries |= {
                     self._suppression.entry(table, {name: t}) for t in texts_by_value.values()
                 }
+            if not self._keeps_key(table):
+                self.findings.warnings.add(
+                    f"The key of {table} is hashed, so it is not known. Forget by key as well, if you can: "
+                    f"under a new secret, only this {name} would identify the person."
+                )
 
     def add_stored_keys(self, table: str, keys: Iterable[Values]) -> None:
         self.add_keys(table, dict.fromkeys(keys))

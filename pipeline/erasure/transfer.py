@@ -9,9 +9,6 @@ import msgspec
 from pipeline.clickhouse import suppressed
 from pipeline.clickhouse.server import Server
 from pipeline.config.settings import Config
-from pipeline.erasure import stored
-from pipeline.erasure.forget import Subject
-from pipeline.erasure.search import Search
 from pipeline.errors import BadUsage
 from pipeline.privacy.suppression import Entry
 
@@ -67,17 +64,3 @@ def adopt(server: Server, config: Config, exported: Exported) -> None:
         )
     suppressed.key(server, config)
     suppressed.add(server, set(exported.entries) - set(suppressed.load(server)))
-
-
-def listed(entries: list[Entry]) -> Subject:
-    """Everyone whose stored key has a tag. Tags cannot be looked up, so every key is read."""
-    tags = {entry.tag for entry in entries}
-
-    def subject(search: Search) -> None:
-        for table in {entry.table for entry in entries} & search.targets.keys():
-            keys = stored.all_keys(search.targets[table])
-            search.add_stored_keys(
-                table, [k for k in keys if any(e.tag in tags for e in search.tags(table, k))]
-            )
-
-    return subject

@@ -5,10 +5,10 @@ import json
 from typing import Any
 
 import fastavro
-import msgspec
 
 from pipeline.errors import Unusable
-from pipeline.events.envelope import Envelope, Schema, Source
+from pipeline.events.avro_envelope import envelope_reader
+from pipeline.events.envelope import Schema
 from pipeline.events.registry import Registry
 from pipeline.types.wire import avro_branch, from_avro
 
@@ -25,26 +25,29 @@ class Writer:
         parsed = fastavro.parse_schema(given, named)
         _fewest_bytes(parsed, named, {})
         top = avro_branch(parsed, named)
-        self._plain = fastavro.parse_schema(_without_annotations(given))
+        plain_named: dict[str, Any] = {}
+        self._plain: Any = fastavro.parse_schema(_without_annotations(given), plain_named)
         fields = {field["name"]: avro_branch(field["type"], named) for field in top.get("fields", ())}
         op, after = (fields.get(name, {}).get("type") for name in ("op", "after"))
-        self._enveloped = op in ("string", "enum") and after == "record"
-        columns = (fields["after"] if self._enveloped else top).get("fields", ())
+        enveloped = op in ("string", "enum") and after == "record"
+        self._envelope = None
+        if enveloped:
+            self._envelope = envelope_reader(avro_branch(self._plain, plain_named), plain_named, _HEADER)
+        columns = (fields["after"] if enveloped else top).get("fields", ())
         self.schema = Schema(
             {column["name"]: from_avro(column["type"], named) for column in columns},
             {column["name"]: column["aliases"] for column in columns if "aliases" in column},
         )
 
     def read(self, data: bytes, envelopes: bool) -> Any:
+        if envelopes and self._envelope:
+            return self._envelope(data)
         stream = io.BytesIO(data)
         stream.seek(_HEADER)
         record: Any = fastavro.schemaless_reader(stream, self._plain)
         if stream.tell() != len(data):
             raise ValueError("written with another schema")
-        if not (envelopes and self._enveloped):
-            return record
-        source = msgspec.convert(record.get("source") or {}, Source)
-        return Envelope(record["op"], record["after"], source, record.get("before"))
+        return record
 
 
 class Writers:

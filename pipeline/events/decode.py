@@ -74,11 +74,10 @@ class Decoder:
 def before_of(envelope: Envelope) -> dict[str, Any] | None:
     """The row before the change, or None where there is none that can be read."""
     before: Any = envelope.before
-    if type(before) is Raw:
-        try:
-            before = _any(before)
-        except (ValueError, RecursionError):
-            return None
+    try:
+        before = before() if callable(before) else before and _any(before)
+    except Exception:
+        return None
     return before if type(before) is dict else None
 
 

@@ -19,7 +19,7 @@ class Envelope(Struct, gc=False):
     op: str
     after: dict[str, Any] | None = None
     source: Source | None = None
-    before: Raw = Raw(b"null")  # parsed only for a delete; Avro puts a dict here
+    before: Raw = Raw(b"null")  # parsed only for a delete; Avro puts a function here
 
 
 @dataclass(eq=False)

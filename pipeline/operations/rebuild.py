@@ -13,6 +13,7 @@ from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.purge import drop_retired
 from pipeline.clickhouse.target import open_target
 from pipeline.delivery.context import Context
+from pipeline.erasure.forget import sweep
 from pipeline.errors import BadUsage, Halt
 from pipeline.operations.shadow import Shadow
 from pipeline.operations.snapshot import Snapshot
@@ -102,7 +103,7 @@ class Rebuild:
 
     def _swap(self, shadow: Shadow, report: Report) -> None:
         server = self.context.server
-        tries = 0
+        tries = swept = 0
         while True:
             self._catch_up(shadow, report, "Catching up" if tries else "Reading the topic")
             target, tries = shadow.session.target, tries + 1
@@ -110,6 +111,10 @@ class Rebuild:
                 raise BadUsage(
                     f"No event has told the type of {self.table}'s key. Add its type to the config."
                 )
+            if target.suppressed and swept != target.suppressed:
+                sweep(self.context.config, target)
+                swept = target.suppressed
+                continue
             live = catalog.load(server, self.table).live
             assert live is not None
             new_letters = shadow.session.budget.count - len(dead_letters.load(server, live))

@@ -38,7 +38,7 @@ class Outcome:
     failures: dict[int, Unusable] = field(default_factory=dict)
     forgotten: set[int] = field(default_factory=set)
     # Rows found forgotten by another column than their key. From now on the key says so too.
-    newly_forgotten: dict[int, Entry] = field(default_factory=dict)
+    newly_forgotten: dict[int, list[Entry]] = field(default_factory=dict)
 
 
 class Plan:
@@ -128,8 +128,14 @@ class Plan:
                 outcome.forgotten.add(index)
                 outcome.failures.pop(index, None)
                 if not (by_key and check.form == "source") and self.shape.table.envelope != "outbox":
-                    own_key = {column: next(self._source_texts(column, [values[index]])) for column in key}
-                    outcome.newly_forgotten[index] = suppression.entry(name, own_key)
+                    outcome.newly_forgotten[index] = self._key_tags(values[index], rows.slice(index, 1))
+
+    def _key_tags(self, value: dict[str, Any], row: pa.Table) -> list[Entry]:
+        suppression, name, key = self._policy.suppression, self._policy.layout.table, self.shape.table.key
+        source = {column: next(self._source_texts(column, [value])) for column in key}
+        stored = {column: next(self._stored_texts(column, row)) for column in key}
+        pseudonymous = [suppression.entry(name, stored, "stored")] if stored != source else []
+        return [suppression.entry(name, source), *pseudonymous]
 
     def _source_texts(self, name: str, values: list[dict[str, Any]]) -> Iterator[str]:
         plan, source_field = self.columns.get(name), self.shape.matched[name]

@@ -173,7 +173,7 @@ class Transformer:
                 result.unusable[changes[index].offset] = failure
         if outcome.forgotten:
             result.skipped["forgotten"] += sum(changes[index].op != NEW_KEY for index in outcome.forgotten)
-        result.newly_forgotten += outcome.newly_forgotten.values()
+        result.newly_forgotten += [entry for tags in outcome.newly_forgotten.values() for entry in tags]
         # An update that ties a row to a forgotten person must take the row's earlier state away too.
         if updates := [changes[index] for index in outcome.newly_forgotten if changes[index].op == "u"]:
             deletes = Plan(self._shape((plan.shape.schema, True, plan.shape.fields)), self._policy)

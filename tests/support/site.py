@@ -160,7 +160,7 @@ class Site:
             check=False,
         )
         self.output += done.stdout + done.stderr
-        assert done.returncode == code, done.stdout + done.stderr
+        assert code in (None, done.returncode), done.stdout + done.stderr
         assert "Traceback" not in done.stderr
         return done
 

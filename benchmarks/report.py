@@ -1,0 +1,128 @@
+"""The results as Markdown tables and one chart."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from benchmarks.throughput import CEILING, OBVIOUS, engine, ours
+
+Results = dict[str, Any]
+
+
+def markdown(results: Results) -> str:
+    lines = [results["machine"], ""]
+    if race := results.get("race"):
+        lines += [
+            "| Contender | Events/s (lowest to highest) | CPU s per million | Peak MB |",
+            "|---|---|---|---|",
+        ]
+        for name, runs in race.items():
+            rates = [run["events_per_second"] for run in runs]
+            spread = f"{round(median(rates), -2):,.0f} ({round(min(rates), -2):,.0f} to {round(max(rates), -2):,.0f})"
+            cpu, peak = median(run["cpu_per_million"] for run in runs), max(run["peak_mb"] for run in runs)
+            lines += [f"| {name} | {spread} | {cpu:.1f} | {peak:,.0f} |"] if name != "tenth" else []
+    lines += ["", "| Measure | Target | Measured | |", "|---|---|---|---|"]
+    for measure, target, figure, met in _targets(results):
+        lines.append(
+            f"| {measure} | {target} | {figure} | {'' if met is None else 'met' if met else '**missed**'} |"
+        )
+    return "\n".join(lines)
+
+
+def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
+    race = results.get("race", {})
+
+    def middle(name: str, what: str = "events_per_second") -> float:
+        return float(median(run[what] for run in race[name]))
+
+    def at_least(measure: str, target: float, ratio: float) -> tuple[str, str, str, bool]:
+        return measure, f"at least {target}x", f"{ratio:.2f}x", ratio >= target
+
+    def at_most(measure: str, target: float, ratio: float) -> tuple[str, str, str, bool]:
+        return measure, f"at most {target}x", f"{ratio:.2f}x", ratio <= target
+
+    if CEILING in race and OBVIOUS in race:
+        best = max(middle(ours(1)), middle(ours(2))) / max(middle(engine(1)), middle(engine(2)))
+        cheapest = min(middle(engine(consumers), "cpu_per_million") for consumers in (1, 2))
+        steady = middle(ours(1), "steady_per_second")
+        yield at_least(
+            "One worker against one Kafka engine consumer", 1.25, middle(ours(1)) / middle(engine(1))
+        )
+        yield at_least("Best set-up against the engine's best", 1.0, best)
+        yield at_most(
+            "CPU per event against the engine's lowest", 0.8, middle(ours(1), "cpu_per_million") / cheapest
+        )
+        yield at_least(
+            "Against the obvious Faust agent, start-up aside",
+            8,
+            steady / middle(OBVIOUS, "steady_per_second"),
+        )
+        yield at_least(
+            "JSON with schema against plain JSON", 0.5, middle(ours(1, "json-schema")) / middle(ours(1))
+        )
+        yield at_least("Avro against plain JSON", 0.5, middle(ours(1, "avro")) / middle(ours(1)))
+        yield at_most(
+            "Time per event at 10x the events, start-up aside",
+            1.2,
+            middle("tenth", "steady_per_second") / steady,
+        )
+        if tables := results.get("tables"):
+            yield at_most(
+                "Time per event for 50 tables, start-up aside", 1.2, steady / tables["steady_per_second"]
+            )
+    if large := results.get("large"):
+        own = [run for name, runs in race.items() if name.startswith("brew-cdc") for run in runs]
+        peak = max(run["peak_mb"] for run in [*own, *large, results.get("tables") or large[0]])
+        sizes = " and ".join(f"{run['peak_mb']:.0f}" for run in large)
+        yield (
+            "Worker's peak memory",
+            "under 400 MB, flat",
+            f"{peak:.0f} MB; {sizes} MB for 0.3 and 1.5 GB of 1 MB events",
+            peak < 400,
+        )
+    for part, measure, target in (
+        ("latency", "Kafka append to visible", 0.5),
+        ("source", "Postgres commit to visible", 1),
+    ):
+        if run := results.get(part):
+            figure = f"p99 {run['p99']:.2f} s, median {run['p50']:.2f} s, over {run['seconds']:.0f} s"
+            yield measure, f"p99 under {target} s", figure, run["p99"] < target
+    if run := results.get("latency"):
+        figure = (
+            f"{run['parts_first_fifth']:.0f} in the first fifth, {run['parts_last_fifth']:.0f} in the last"
+        )
+        yield (
+            f"Active parts at {run['events_per_second']:,.0f} events/s",
+            "flat",
+            f"{figure}, {run['parts_max']} at most",
+            None,
+        )
+    if run := results.get("idle"):
+        figure = (
+            f"{run['percent_of_a_core']:.1f}%; {run['inserts']} inserts for {run['heartbeats']} heartbeats"
+        )
+        met = run["percent_of_a_core"] < 2 and run["inserts"] <= run["heartbeats"]
+        yield "Idle worker", "under 2% of a core; an insert per heartbeat", figure, met
+    if run := results.get("queries"):
+        figure = f"{run['view'] / run['plain']:.1f}x ({run['view']:.2f} s against {run['plain']:.2f} s)"
+        yield f"`GROUP BY` on {run['rows']:,} rows against a plain copy", "report", figure, None
+
+
+def chart(results: Results, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    rates = {
+        name: [run["events_per_second"] / 1000 for run in runs] for name, runs in results["race"].items()
+    }
+    names = sorted(rates.keys() - {"tenth", CEILING}, key=lambda name: median(rates[name]))
+    figure = Figure(figsize=(8, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name in names:
+        middle, low, high = median(rates[name]), min(rates[name]), max(rates[name])
+        colour = "#b4651e" if name.startswith("brew-cdc") else "#8a939b"
+        axes.barh(name, middle, xerr=[[middle - low], [high - middle]], color=colour)
+        axes.annotate(f"{middle:.0f}", (high, name), xytext=(5, 0), textcoords="offset points", va="center")
+    axes.set_xlabel("Thousand events per second (median, lowest and highest)")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file, dpi=130)

@@ -1,0 +1,141 @@
+"""The servers, and one contender's turn on them."""
+
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import tomlkit
+from confluent_kafka import Consumer, TopicPartition
+
+from benchmarks.topics import CHECKSUM, PARTITIONS, SECRET, Filled
+from pipeline.clickhouse.server import Server
+from pipeline.embedded.clickhouse import EmbeddedClickHouse
+from pipeline.embedded.processes import Child, free_port
+from stack.kafka import Kafka
+
+COLUMNS = {
+    "id": {"type": "bigint", "rule": "keep"},
+    "email": {"type": "text", "rule": "email"},
+    "full_name": {"type": "text", "rule": "hash"},
+    "status": {"type": "text", "rule": "keep"},
+    "updated_at": {"type": "timestamptz", "rule": "keep"},
+}
+
+
+@dataclass
+class Measured:
+    events_per_second: float  # from the contender's start, so its start-up counts
+    steady_per_second: float  # from its first commit
+    cpu_per_million: float  # seconds, of its processes and of ClickHouse
+    peak_mb: float  # of its largest process; of ClickHouse where it has none
+
+
+@dataclass
+class Turn:
+    """A group and a database of one contender's own."""
+
+    rig: "Rig"
+    name: str
+    children: ExitStack
+    processes: list[Child]
+
+    def start(self, *arguments: str | Path) -> Child:
+        log = self.children.enter_context((self.rig.folder / f"{self.name}.log").open("ab"))
+        self.processes.append(
+            self.children.enter_context(Child([sys.executable, *arguments], stdout=log, stderr=log))
+        )
+        return self.processes[-1]
+
+    def start_worker(self, topics: dict[str, str], **more: Any) -> Child:
+        """With default settings."""
+        config = {
+            "kafka": {"brokers": self.rig.kafka.brokers, "group": self.name},
+            "registry": {"url": self.rig.registry},
+            "clickhouse": {"url": self.rig.clickhouse.url, "database": self.name},
+            "privacy": {"secret": SECRET},
+            "http": {"listen": f"127.0.0.1:{free_port()}"},
+            "tables": {
+                table: {"topic": topic, "key": ["id"], "columns": COLUMNS} for table, topic in topics.items()
+            },
+        }
+        file = self.rig.folder / f"{uuid.uuid4().hex}.toml"
+        file.write_text(tomlkit.dumps(config | more))
+        return self.start("-m", "pipeline", "run", "--config", file)
+
+
+Contender = Callable[[Turn, dict[str, str]], object]  # starts copying these topics into these tables
+
+
+@dataclass
+class Rig:
+    folder: Path
+    kafka: Kafka
+    clickhouse: EmbeddedClickHouse
+    server: Server
+    registry: str
+
+    @contextmanager
+    def turn(self) -> Iterator[Turn]:
+        name = f"b{uuid.uuid4().hex[:8]}"
+        with ExitStack() as children:
+            yield Turn(self, name, children, [])
+        for database in (name, f"{name}_cdc"):
+            self.server.execute(f"DROP DATABASE IF EXISTS {database} SYNC")
+
+    def drain(self, contender: Contender, tables: dict[str, Filled], *, stores: bool = True) -> Measured:
+        """Times it until its group has committed every offset. Raises unless its tables are right."""
+        events = sum(filled.events for filled in tables.values())
+        places = [
+            TopicPartition(filled.topic, number) for filled in tables.values() for number in range(PARTITIONS)
+        ]
+        server = psutil.Process(self.clickhouse.pid)
+        with (
+            self.turn() as turn,
+            Consumer({"bootstrap.servers": self.kafka.brokers, "group.id": turn.name}) as group,
+        ):
+            cpu_before, began = cpu_seconds(server), time.monotonic()
+            contender(turn, {table: filled.topic for table, filled in tables.items()})
+            own = [psutil.Process(child.pid) for child in turn.processes]
+            done, peak, first, progressed = 0, 0, None, began
+            while done < events:
+                time.sleep(0.1)
+                committed = sum(max(place.offset, 0) for place in group.committed(places, timeout=30))
+                if committed > done:
+                    done, progressed = committed, time.monotonic()
+                    first = first or (done, progressed)
+                if time.monotonic() - progressed > 120 or any(
+                    child.poll() is not None for child in turn.processes
+                ):
+                    log = self.folder / f"{turn.name}.log"
+                    raise RuntimeError(
+                        f"A contender is stuck at {done} events.\n{log.exists() and log.read_text()}"
+                    )
+                peak = max(peak, *map(peak_bytes, own)) if own else max(peak, server.memory_info().rss)
+            cpu = cpu_seconds(server) - cpu_before + sum(map(cpu_seconds, own))
+            for table, filled in tables.items() if stores else ():
+                (found,) = self.server.query(f"SELECT {CHECKSUM} FROM {turn.name}.{table}")
+                if tuple(found.values()) != filled.checksum:
+                    raise RuntimeError(
+                        f"{table} is wrong: {tuple(found.values())}, and not {filled.checksum}."
+                    )
+        assert first
+        steady = (events - first[0]) / max(progressed - first[1], 1e-9)
+        return Measured(events / (progressed - began), steady, cpu / events * 10**6, peak / 2**20)
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return float(times.user + times.system)
+
+
+def peak_bytes(process: psutil.Process) -> int:
+    """The kernel's own high-water mark on Linux; elsewhere a sample."""
+    with suppress(OSError):
+        return int(Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return int(process.memory_info().rss)

@@ -1,0 +1,160 @@
+"""A worker under steady load or none: how soon changes show, and what it costs."""
+
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+
+import psutil
+
+from benchmarks.rig import Rig, Turn, cpu_seconds
+from benchmarks.topics import PARTITIONS, new_producer, send
+from pipeline.errors import Unavailable
+from pipeline.sample.simulator import Simulator
+from pipeline.source.connection import postgres_connection
+from stack.connect import Connect
+from stack.postgres import Postgres
+from stack.server import wait_for
+
+RATE = 5000
+_TICK = 0.01
+
+
+@contextmanager
+def repeated(step: Callable[[], None], seconds: float) -> Iterator[None]:
+    """Runs `step` that often on average, in a thread."""
+    done = threading.Event()
+
+    def loop() -> None:
+        due = time.monotonic()
+        while not done.wait(max(due - time.monotonic(), 0)):
+            step()
+            due += seconds
+
+    thread = threading.Thread(target=loop)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def wait_until_serving(turn: Turn, rows: int = 1) -> None:
+    def served() -> bool:
+        with suppress(Unavailable):
+            return bool(turn.rig.server.value(f"SELECT count() FROM {turn.name}.customers") >= rows)
+        return False
+
+    wait_for(served, "the worker's first rows")
+
+
+def delays(
+    turn: Turn, sent: dict[int, float], seconds: float, each_poll: Callable[[], None]
+) -> dict[str, float]:
+    """From each id's time in `sent` until a query on the view returns it. The polling counts against us."""
+    found: list[float] = []
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        if waiting := list(sent):
+            for row in turn.rig.server.query(f"SELECT id FROM {turn.name}.customers WHERE id IN {waiting}"):
+                found.append(time.monotonic() - sent.pop(row["id"]))
+        each_poll()
+        time.sleep(0.02)
+    found += [time.monotonic() - moment for moment in list(sent.values())]
+    percentiles = statistics.quantiles(found, n=100)
+    return {"samples": len(found), "p50": percentiles[49], "p99": percentiles[98], "max": max(found)}
+
+
+def from_kafka(rig: Rig, seconds: float) -> dict[str, float]:
+    """Each tick sends inserts, updates and deletes; one insert of each is timed."""
+    rig.kafka.create_topic("steady", PARTITIONS)
+    source, producer = Simulator(outbox=False), new_producer(rig.kafka.brokers, linger_ms=5)
+    sent: dict[int, float] = {}
+    parts: dict[int, int] = {}
+    events = 0
+
+    def tick() -> None:
+        nonlocal events
+        changes = list(source.changes(int(RATE * _TICK) // 2))
+        began = time.monotonic()
+        events += send(producer, "steady", (record for change in changes for record in source.apply(change)))
+        sent[next(change.id for change in changes if source.row(change.id))] = began
+        producer.poll(0)
+
+    with rig.turn() as turn:
+        turn.start_worker({"customers": "steady"})
+        send(producer, "steady", source.snapshot(100))
+        wait_until_serving(turn)
+        began = time.monotonic()
+
+        def count_parts() -> None:
+            if (second := int(time.monotonic() - began)) not in parts:
+                active = f"SELECT count() FROM system.parts WHERE active AND database = '{turn.name}_cdc'"
+                parts[second] = rig.server.value(active)
+
+        with repeated(tick, _TICK):
+            figures = delays(turn, sent, seconds, count_parts)
+        counts, fifth = list(parts.values()), max(len(parts) // 5, 1)
+        return figures | {
+            "seconds": seconds,
+            "events_per_second": events / (time.monotonic() - began),
+            "parts_first_fifth": statistics.mean(counts[:fifth]),
+            "parts_last_fifth": statistics.mean(counts[-fifth:]),
+            "parts_max": max(counts),
+        }
+
+
+def from_postgres(rig: Rig, seconds: float) -> dict[str, float]:
+    """100 commits a second, through Debezium with the shipped settings."""
+    sent: dict[int, float] = {}
+    ids = iter(range(1, 10**9))
+    with Postgres() as postgres, Connect(rig.kafka, full_speed=True) as connect, rig.turn() as turn:
+        database = postgres.create_database()
+        with connect.register(database) as connector, postgres_writer(database.dsn) as insert:
+            for id in islice(ids, 1000):
+                insert(id)
+            turn.start_worker({"customers": connector.topic()})
+            wait_until_serving(turn, 1000)
+
+            def commit() -> None:
+                id, began = next(ids), time.monotonic()
+                insert(id)
+                sent[id] = began
+
+            with repeated(commit, _TICK):
+                return delays(turn, sent, seconds, lambda: None) | {"seconds": seconds}
+
+
+@contextmanager
+def postgres_writer(dsn: str) -> Iterator[Callable[[int], object]]:
+    with postgres_connection(dsn) as connection:
+        connection.autocommit = True
+        row = "INSERT INTO customers VALUES (%s, 'ada@example.com', 'Ada Brewer', 'active', now())"
+        yield lambda id: connection.execute(row, [id])
+
+
+def idle(rig: Rig, seconds: float) -> dict[str, float]:
+    """With a heartbeat every five seconds, six times as often as the shipped connector sends one."""
+    topic, beats = "idle.public.customers", "__debezium-heartbeat.idle"
+    rig.kafka.create_topic(topic, PARTITIONS)
+    rig.kafka.create_topic(beats)
+    source, producer = Simulator(outbox=False), new_producer(rig.kafka.brokers, linger_ms=0)
+    send(producer, topic, source.snapshot(100))
+    with rig.turn() as turn:
+        worker = psutil.Process(turn.start_worker({"customers": topic}).pid)
+        wait_until_serving(turn, 100)
+        time.sleep(2)
+        inserts = "SELECT value FROM system.events WHERE event = 'InsertQuery'"
+        before, cpu = rig.server.value(inserts), cpu_seconds(worker)
+        for _ in range(heartbeats := int(seconds // 5)):
+            send(producer, beats, [source.heartbeat()])
+            time.sleep(5)
+        share = (cpu_seconds(worker) - cpu) / (heartbeats * 5)
+        return {
+            "percent_of_a_core": share * 100,
+            "heartbeats": heartbeats,
+            "inserts": rig.server.value(inserts) - before,
+        }

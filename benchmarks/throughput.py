@@ -1,0 +1,135 @@
+"""Who drains a backlog fastest, and how brew-cdc's cost grows with events, tables and event size."""
+
+import json
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from benchmarks.rig import Contender, Measured, Rig, Turn
+from benchmarks.topics import PARTITIONS, SECRET, Filled, checksum, fill, new_producer, send
+from pipeline.clickhouse.sql import literal
+from pipeline.sample.converters import Format
+from pipeline.sample.simulator import Simulator
+
+OBVIOUS, CEILING = "The obvious Faust agent", "confluent-kafka, doing nothing"
+FORMATS: dict[Format, str] = {"json": "JSON", "json-schema": "JSON with schema", "avro": "Avro"}
+
+
+def ours(workers: int, event_format: Format = "json") -> str:
+    return f"brew-cdc, {FORMATS[event_format]}, {workers} worker{'s' * (workers > 1)}"
+
+
+def engine(consumers: int) -> str:
+    return f"Kafka engine, {consumers} consumer{'s' * (consumers > 1)}"
+
+
+def brew_cdc(turn: Turn, topics: dict[str, str], workers: int = 1) -> None:
+    for _ in range(workers):
+        turn.start_worker(topics)
+
+
+def kafka_engine(turn: Turn, topics: dict[str, str], consumers: int) -> None:
+    names = {"brokers": turn.rig.kafka.brokers, "topic": topics["customers"], "secret": literal(SECRET)}
+    _run_file(turn, "plain_table.sql")
+    _run_file(turn, "kafka_engine.sql", consumers=consumers, **names)
+
+
+def obvious_agent(turn: Turn, topics: dict[str, str]) -> None:
+    _run_file(turn, "plain_table.sql")
+    rig = turn.rig
+    turn.start(
+        "-m",
+        "benchmarks.obvious_agent",
+        rig.kafka.brokers,
+        topics["customers"],
+        turn.name,
+        rig.clickhouse.url,
+        str(rig.folder),
+    )
+
+
+def ceiling(turn: Turn, topics: dict[str, str]) -> None:
+    turn.start("-m", "benchmarks.ceiling", turn.rig.kafka.brokers, topics["customers"], turn.name)
+
+
+def fill_all(rig: Rig, wanted: dict[str, tuple[Format, int]]) -> dict[str, Filled]:
+    for topic in wanted:
+        rig.kafka.create_topic(topic, PARTITIONS)
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        jobs = {topic: pool.submit(fill, rig.kafka.brokers, topic, *what) for topic, what in wanted.items()}
+        return {topic: job.result() for topic, job in jobs.items()}
+
+
+def race(rig: Rig, events: int, rounds: int, only: str = "") -> dict[str, list[dict[str, float]]]:
+    """Each round gives every contender a turn. `only` keeps those whose name contains one of its |-parts."""
+    entries: dict[str, tuple[Contender, str]] = {
+        **{ours(n, f): (partial(brew_cdc, workers=n), f) for f in FORMATS for n in (1, 2)},
+        **{engine(n): (partial(kafka_engine, consumers=n), "json") for n in (1, 2)},
+        OBVIOUS: (
+            obvious_agent,
+            "tenth",
+        ),  # the whole topic would take it longer than all the others together
+        CEILING: (ceiling, "json"),
+        "tenth": (brew_cdc, "tenth"),
+    }
+    entries = {
+        name: entry for name, entry in entries.items() if any(part in name for part in only.split("|"))
+    }
+    sizes: dict[str, tuple[Format, int]] = {f: (f, events) for f in reversed(FORMATS)}
+    sizes["tenth"] = "json", events // 10
+    topics = fill_all(
+        rig, {topic: size for topic, size in sizes.items() if topic in {t for _, t in entries.values()}}
+    )
+    results: dict[str, list[dict[str, float]]] = {name: [] for name in entries}
+    for _ in range(rounds):
+        for name, (contender, topic) in entries.items():
+            results[name].append(
+                _noted(name, rig.drain(contender, {"customers": topics[topic]}, stores=name != CEILING))
+            )
+    return results
+
+
+def many_tables(rig: Rig, events: int) -> dict[str, float]:
+    topics = fill_all(rig, {f"t{number}": ("json", events // 50) for number in range(50)})
+    return _noted("50 tables", rig.drain(brew_cdc, topics))
+
+
+def large_events(rig: Rig, count: int) -> dict[str, float]:
+    """Each has a status of a megabyte, which is kept."""
+    topic, source = f"large{count}", Simulator(outbox=False)
+    rig.kafka.create_topic(topic, PARTITIONS)
+    status = "".join(json.dumps(row) for row in _some_rows()).replace('"', "'").replace("\\", "")[:990_000]
+    producer = new_producer(rig.kafka.brokers)
+    for record in source.snapshot(count):
+        assert record.value
+        send(
+            producer,
+            topic,
+            [record._replace(value=record.value.replace(b'"active"', f'"{status}"'.encode()))],
+        )
+        producer.flush()
+    filled = Filled(topic, count, checksum(row | {"status": status} for row in source.rows()))
+    return _noted(f"{count} events of 1 MB", rig.drain(brew_cdc, {"customers": filled}))
+
+
+def _some_rows() -> Any:
+    source = Simulator(outbox=False)
+    list(source.snapshot(10_000))
+    return source.rows()
+
+
+def _run_file(turn: Turn, file: str, **names: object) -> None:
+    for statement in (Path(__file__).parent / file).read_text().split(";\n")[:-1]:
+        turn.rig.server.execute(Template(statement).substitute(db=turn.name, **names))
+
+
+def _noted(name: str, measured: Measured) -> dict[str, float]:
+    print(
+        f"{name}: " + ", ".join(f"{what} {figure:,.1f}" for what, figure in asdict(measured).items()),
+        flush=True,
+    )
+    return asdict(measured)

@@ -1,0 +1,64 @@
+"""Fills topics with Brew's simulated changes, and says what a right copy of them adds up to."""
+
+import hmac
+import zlib
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from confluent_kafka import Producer
+
+from pipeline.sample.converters import Format
+from pipeline.sample.simulator import Record, Simulator
+
+SECRET = "the-benchmark's-secret-0123456789"
+PARTITIONS = 4
+
+# Over a table or view of the five columns. It must give what `checksum` gives.
+CHECKSUM = "count(), sum(CRC32(concatWithSeparator('|', toString(id), email, full_name, status, toString(updated_at))))"
+
+
+class Filled(NamedTuple):
+    topic: str
+    events: int
+    checksum: tuple[int, int]
+
+
+def new_producer(brokers: str, linger_ms: int = 50) -> Producer:
+    settings = {"compression.type": "lz4", "partitioner": "murmur2_random", "batch.size": 65_536}
+    return Producer(
+        {"bootstrap.servers": brokers, "linger.ms": linger_ms, "enable.idempotence": True, **settings}
+    )
+
+
+def send(producer: Producer, topic: str, records: Iterable[Record]) -> int:
+    sent = 0
+    for record in records:
+        while len(producer) > 50_000:
+            producer.poll(0.01)
+        producer.produce(topic, record.value, record.key, headers=record.headers)  # type: ignore[arg-type]
+        sent += 1
+    return sent
+
+
+def fill(brokers: str, topic: str, event_format: Format, events: int) -> Filled:
+    """A fifth is a snapshot. The rest are inserts, updates, deletes and tombstones, as 4:2:1:1."""
+    source, producer = Simulator(event_format, outbox=False), new_producer(brokers)
+    sent = send(producer, topic, source.snapshot(events // 5)) + send(
+        producer, topic, source.stream(events * 2 // 5)
+    )
+    producer.flush()
+    return Filled(topic, sent, checksum(source.rows()))
+
+
+def pseudonym(text: str) -> str:
+    return hmac.digest(SECRET.encode(), text.encode(), "sha256").hex()[:32]
+
+
+def checksum(rows: Iterable[Any]) -> tuple[int, int]:
+    count = total = 0
+    for row in rows:
+        email, name = pseudonym(row["email"].strip().lower()), pseudonym(row["full_name"])
+        moment = row["updated_at"].replace("T", " ").removesuffix("Z")
+        total += zlib.crc32(f"{row['id']}|{email}|{name}|{row['status']}|{moment}".encode())
+        count += 1
+    return count, total

@@ -1,0 +1,140 @@
+"""Reads an Avro envelope without building what is not used: `before`, and most of `source`.
+
+fastavro builds every field, and is slower still when a reader schema asks it to skip some. That would be
+three quarters of the worker's time. So each writer schema becomes one straight Python function, which
+handles numbers, text and their unions with null, and hands any other field to fastavro.
+"""
+
+import io
+import struct
+from collections.abc import Callable
+from functools import partial
+from textwrap import indent
+from typing import Any
+
+import fastavro
+
+from pipeline.events.envelope import Envelope, Source
+from pipeline.types.wire import avro_branch
+
+# `d` is the data and `p` the position in it. A number takes seven bits of each byte, and is zigzag encoded.
+_SIZE = "n = d[p]\nif n & 129: n, p = size(d, p)\nelse: n >>= 1; p += 1\n"
+_READ = {
+    "null": "{} = None\n",
+    "boolean": "{} = d[p] != 0; p += 1\n",
+    "long": "{}, p = long(d, p)\n",
+    "double": "{} = unpack('<d', d, p)[0]; p += 8\n",
+    "string": _SIZE + "{} = d[p:(p := p + n)].decode()\n",
+    "bytes": _SIZE + "{} = d[p:(p := p + n)]\n",
+}
+_SKIP = {"null": "pass\n", "long": "while d[p] > 127: p += 1\np += 1\n", "string": _SIZE + "p += n\n"}
+_ALIKE = {"int": "long"}
+_SOURCE_TYPES = {"lsn": "long", "sequence": "string", "ts_ms": "long", "ts_us": "long"}
+
+
+def envelope_reader(schema: dict[str, Any], named: dict[str, Any], start: int) -> Callable[[bytes], Envelope]:
+    """`schema` is parsed, has no logical types, and `named` holds its definitions."""
+    compiler = _Compiler(named)
+    reading = f"p = {start}; before = after = lsn = sequence = ts_ms = ts_us = None\n"
+    code = ""
+    for field in schema["fields"]:
+        name, kind = field["name"], field["type"]
+        if name == "before":
+            reading += "before = partial(read_before, d, p)\n" + compiler.value(kind, None, compiler.skipped)
+            code += "def read_before(d, p):\n" + _block(
+                compiler.value(kind, "row", compiler.row) + "return row\n"
+            )
+        elif name == "source":
+            reading += compiler.value(kind, None, compiler.source)
+        elif name == "after":
+            reading += compiler.value(kind, "after", compiler.row)
+        else:
+            reading += compiler.value(kind, "op" if name == "op" else None)
+    reading += "if p != len(d): raise ValueError('written with another schema')\n"
+    reading += "return Envelope(op, after, Source(lsn, sequence, ts_ms, ts_us), before)\n"
+    # Nothing of the schema is in this text: its names and types are looked up in `scope`.
+    exec(code + "def read(d):\n" + _block(reading), compiler.scope)
+    read: Callable[[bytes], Envelope] = compiler.scope["read"]
+    return read
+
+
+class _Compiler:
+    """Its methods return lines that move `p` past a value, and put that in the variable `into` if one is named."""
+
+    def __init__(self, named: dict[str, Any]) -> None:
+        self._named = named
+        self.scope: dict[str, Any] = {
+            "long": _long,
+            "size": _size,
+            "other": _other,
+            "unpack": struct.unpack_from,
+        }
+        self.scope |= {"partial": partial, "Envelope": Envelope, "Source": Source}
+
+    def value(
+        self, kind: Any, into: str | None, record: Callable[[Any, str | None], str] | None = None
+    ) -> str:
+        if isinstance(kind, list) and len(kind) <= 2:
+            branches = (
+                f"{'elif' if number else 'if'} n == {number * 2}:\n{_block(self.value(branch, into, record))}"
+                for number, branch in enumerate(kind)
+            )
+            return f"n = d[p]; p += 1\n{''.join(branches)}else: raise ValueError('no such branch')\n"
+        definition = {"type": "union"} if isinstance(kind, list) else avro_branch(kind, self._named)
+        name = _ALIKE.get(definition["type"], definition["type"])
+        if name == "record" and record:
+            return record(definition["fields"], into)
+        if into is None and name in _SKIP:
+            return _SKIP[name]
+        if name in _READ:
+            return _READ[name].format(into or "_")
+        alone = {"type": "record", "name": "brew_cdc.One", "fields": [{"name": "value", "type": kind}]}
+        parsed = alone | {"__fastavro_parsed": True, "__named_schemas": self._named}
+        return f"{into or '_'}, p = other(d, p, {self._constant(parsed)})\n"
+
+    def row(self, fields: list[dict[str, Any]], into: str | None) -> str:
+        lines = "".join(self.value(field["type"], f"v{number}") for number, field in enumerate(fields))
+        items = (f"{self._constant(field['name'])}: v{number}" for number, field in enumerate(fields))
+        return f"{lines}{into} = {{{', '.join(items)}}}\n"
+
+    def skipped(self, fields: list[dict[str, Any]], into: str | None) -> str:
+        return "".join(self.value(field["type"], None) for field in fields) or "pass\n"
+
+    def source(self, fields: list[dict[str, Any]], into: str | None) -> str:
+        types = {field["name"]: avro_branch(field["type"], self._named)["type"] for field in fields}
+        wanted = {name: name for name, kind in _SOURCE_TYPES.items() if types.get(name) == kind}
+        return "".join(self.value(field["type"], wanted.get(field["name"])) for field in fields) or "pass\n"
+
+    def _constant(self, value: Any) -> str:
+        name = f"c{len(self.scope)}"
+        self.scope[name] = value
+        return name
+
+
+def _block(lines: str) -> str:
+    return indent(lines, " ")
+
+
+def _long(data: bytes, position: int) -> tuple[int, int]:
+    number = shift = 0
+    for byte in data[position : position + 10]:
+        if byte < 128:
+            number |= byte << shift
+            return (number >> 1) ^ -(number & 1), position + shift // 7 + 1
+        number |= (byte - 128) << shift
+        shift += 7
+    raise ValueError("a number that does not end")
+
+
+def _size(data: bytes, position: int) -> tuple[int, int]:
+    size, position = _long(data, position)
+    if size < 0:
+        raise ValueError("a negative size")
+    return size, position
+
+
+def _other(data: bytes, position: int, schema: Any) -> tuple[Any, int]:
+    stream = io.BytesIO(data)
+    stream.seek(position)
+    record: Any = fastavro.schemaless_reader(stream, schema)
+    return record["value"], stream.tell()
