@@ -98,6 +98,11 @@ def test_status_names_each_cure_with_no_worker_and_no_secret(embedded_site):
     )
     (halt,) = [each for each in conditions.open_conditions(server) if each.halted]
 
+    nowhere = f"127.0.0.1:{free_port()}"
+    kafka, site.config["kafka"] = site.config["kafka"], site.config["kafka"] | {"brokers": nowhere}
+    without_kafka = site.start("status", "--json")  # it waits for the broker, so it starts early
+    site.config["kafka"] = kafka
+
     shown = site.command("status", "--check", code=3).stdout
     assert f"[bold]strict: [{halt.kind}] {halt.cause} {halt.cure}" in shown
     assert "[snapshot-repeated]" in shown and "`brew-cdc verify --repair`" in shown
@@ -111,10 +116,6 @@ def test_status_names_each_cure_with_no_worker_and_no_secret(embedded_site):
         {"table": "customers", "dead_letters": 1, "halted": False, "halt": ""},
     ]
 
-    nowhere = f"127.0.0.1:{free_port()}"
-    kafka, site.config["kafka"] = site.config["kafka"], site.config["kafka"] | {"brokers": nowhere}
-    without_kafka = site.start("status", "--json")  # it waits for the broker
-    site.config["kafka"] = kafka
     site.config["clickhouse"]["url"] = f"http://{nowhere}"
     site.config["connect"] = {"url": f"http://{nowhere}"}
     site.config["postgres"] = {"dsn": f"postgresql://me:hunter2@{nowhere}/brew"}
