@@ -33,7 +33,8 @@ def group_by(rig: Rig, rows: int) -> dict[str, float]:
         rig.server.execute(
             f"INSERT INTO {turn.name}_cdc.customers SELECT number, lower(hex(sipHash128(number))), "
             "lower(hex(sipHash128(-number))), ['active', 'gold', 'paused'][number % 3 + 1], now() - rand() % 10000000, "
-            f"bitShiftLeft(toUInt256(number), 128) + bitShiftLeft(toUInt256(number), 64), 0, number FROM numbers({rows})"
+            f"bitShiftLeft(toUInt256(number), 128) + bitShiftLeft(toUInt256(number), 64), 0, number "
+            f"FROM numbers({rows})"
         )
         rig.server.execute(f"OPTIMIZE TABLE {turn.name}_cdc.customers FINAL")
         rig.server.execute(

@@ -309,3 +309,24 @@ def test_an_outbox_event_lands_once_under_its_rules(site):
     )
     payload = f'{{"total":19.90,"contact":{{"email":"{pseudonym("user2@example.com")}"}}}}'
     assert order == [{"aggregate_id": pseudonym("A-100"), "payload": text} for text in (payload, None)]
+
+
+def test_the_recipes_for_a_rename_and_an_added_column_roll_back(site):
+    table = site.table(columns={"id": CUSTOMERS["id"], "name": {"type": "text", "rule": "keep"}})
+
+    def step(columns, row, code=0):
+        table["columns"] = {"id": CUSTOMERS["id"]} | {
+            name: {"type": "text", "rule": "keep", "was": was} for name, was in columns.items()
+        }
+        site.produce([event("c", row)])
+        site.run(code)
+
+    step({"name": []}, {"id": 1, "name": "a"})
+    step({"title": ["name"], "note": []}, {"id": 2, "title": "b", "note": "n"})
+    assert site.rows(columns="*") == [
+        {"id": 1, "title": "a", "note": None},
+        {"id": 2, "title": "b", "note": "n"},
+    ]
+    step({"name": ["title"]}, {"id": 3, "name": "c"}, code=3)
+    site.command("rebuild", "customers")
+    assert site.rows(columns="*") == [{"id": id, "name": name} for id, name in enumerate("abc", 1)]

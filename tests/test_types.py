@@ -135,6 +135,13 @@ def test_a_placeholder_of_the_connectors_own_is_known_also_in_hex():
             assert unknown == {1: ["c"]}
 
 
+def test_a_placeholder_is_not_stored_where_a_column_only_passes_for_text():
+    word = "__debezium_unavailable_value"
+    forms = ["X19kZWJleml1bV91bmF2YWlsYWJsZV92YWx1ZQ==", word.encode().hex(), f'{{"{word}":"{word}"}}']
+    assert converted(kept("text"), [*forms, "real"]) == [None, None, None, "real"]
+    assert converted(kept("text[]"), [["b68a35a7-17ad-35b3-af2a-ae46edb4545a"], ["real"]]) == [None, ["real"]]
+
+
 integers = (
     st.integers() | st.integers(-(2**31), 2**31) | st.sampled_from([2**15, 2**53 + 1, 2**63 - 1, 213503983])
 )

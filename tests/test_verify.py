@@ -142,7 +142,11 @@ def test_faults_are_named_without_values_and_a_repair_outlasts_a_replay_but_not_
     assert "missing   id=2\n  ... and 4 more" in declined
     assert (site.rows(), len(site.conditions())) == (before, 2)
 
-    assert "Repaired 6 rows" in site.command("verify", "--repair", input="y\n").stdout
+    site.environment |= {"TTY_COMPATIBLE": "1", "TERM": "xterm"}
+    repaired = site.command("verify", "--repair", input="y\n")
+    assert "Repaired 6 rows" in repaired.stdout
+    assert "customers: reading ClickHouse" in repaired.stderr
+    assert site.value("SELECT count() FROM $db_cdc.customers FINAL WHERE toUInt64(_version) = 1") == 5
     assert site.rows() == list(map(anonymized, rows))
     assert list(site.conditions()) == [("customers", "other")]
     assert not re.search("example.com|Name|gold", site.output)
@@ -218,7 +222,7 @@ def test_keys_of_any_order_are_compared_across_many_ranges(site, database, monke
     for name in keys:
         database.execute(f"DELETE FROM {name} WHERE n = 131; UPDATE {name} SET n = 0 WHERE n = 260")
         site.sql(f"ALTER TABLE $db_cdc.{name} DELETE WHERE n = 7 SETTINGS mutations_sync = 2")
-    database.execute("UPDATE hashed SET ip = 'no address' WHERE n = 9")
+    database.execute("UPDATE hashed SET ip = 'no address' WHERE n = 9; ALTER TABLE rare DROP ip")
 
     reports = repair_here(site)
 
@@ -234,6 +238,8 @@ def test_keys_of_any_order_are_compared_across_many_ranges(site, database, monke
         ("unusable", pseudonym("person9"), "ip"),
     }
     assert [report.exit_code for report in reports.values()] == [0, 1, 0, 0]
+    assert reports["rare"].findings.notes[-1].endswith("stored form: ip.")
+    assert site.value("SELECT ip FROM $db.rare WHERE n = 0") == "192.0.2.0/24"
 
 
 @contextmanager

@@ -56,12 +56,13 @@ class ColumnPlan:
         self._type = arrow_type(column.output_type, key=key)
         self._function = self._storable(rule.function(self.source.element, pseudonym))
         self._placeholders = [] if key else placeholders(self.source, modes.placeholder)
+        self._scalar_placeholders = {form for form in self._placeholders if type(form) in (str, bytes)}
 
     def convert(
         self, values: list[Any], failures: dict[int, Unusable], unknown: dict[int, list[str]]
     ) -> pa.Array:
         """Notes by index the values that cannot be used, and the TOAST placeholders. Both come out NULL."""
-        if any(placeholder in values for placeholder in self._placeholders):
+        if self._placeholders and self._has_placeholder(values):
             for index, value in enumerate(values):
                 if value in self._placeholders:
                     unknown.setdefault(index, []).append(self.column.physical)
@@ -86,6 +87,12 @@ class ColumnPlan:
         if type(value) is not list:
             raise Unusable("wrong_type")
         return [self._element(element) for element in value]
+
+    def _has_placeholder(self, values: list[Any]) -> bool:
+        try:
+            return not self._scalar_placeholders.isdisjoint(values)
+        except TypeError:  # a list or an object is among them
+            return any(placeholder in values for placeholder in self._placeholders)
 
     def _element(self, value: Any) -> Any:
         if value is None:

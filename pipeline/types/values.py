@@ -57,18 +57,18 @@ def placeholders(target: PgType, placeholder: str) -> list[Any]:
     """Every encoded value that stands for an unchanged TOAST value of this type."""
     raw = bytes.fromhex(placeholder[4:]) if placeholder.startswith("hex:") else placeholder.encode()
     placeholder = raw.decode(errors="replace")
+    hstore = {placeholder: placeholder}
     forms: list[Any] = []
-    if target.family in ("text", "json"):
-        forms = [placeholder]
     if target.family == "json":  # an hstore, in either of its modes
-        forms += [{placeholder: placeholder}, msgspec.json.encode({placeholder: placeholder}).decode()]
-    if target.family == "bytea":
-        texts = (raw, base64.b64encode(raw), base64.urlsafe_b64encode(raw))
-        forms = [raw, raw.hex(), *(text.decode() for text in texts)]
+        forms = [placeholder, hstore, msgspec.json.encode(hstore).decode()]
+    if target.family in ("bytea", "text"):  # with no declared type, bytes and hstores can pass for text
+        encoded = (base64.b64encode(raw), base64.urlsafe_b64encode(raw))
+        forms = [raw, placeholder, raw.hex(), *(text.decode() for text in encoded)]
+        forms.append(msgspec.json.encode(hstore).decode())
     if not target.array:
         return forms
-    if target.family == "uuid":
-        forms = [str(uuid.UUID(bytes=hashlib.md5(raw, usedforsecurity=False).digest(), version=3))]
+    if target.family in ("uuid", "text"):
+        forms.append(str(uuid.UUID(bytes=hashlib.md5(raw, usedforsecurity=False).digest(), version=3)))
     return [[placeholder], list(raw), *([form] for form in forms)]
 
 

@@ -26,12 +26,14 @@ def repair(examination: Examination) -> None:
 def repaired_version(stored: list[int] | None, truncate: tuple[int, int], by_offset: bool) -> tuple[int, ...]:
     """The four words of the version, and the lsn. `stored` has the same form.
 
-    It is the stored version plus one, or the lowest of all where the key has none. After a truncate it is at
-    least the truncate's own place: below that the view would hide the row, or a replay would bury it.
+    It is the stored version plus one, and a key with none counts as 0. After a truncate it is at least just
+    above the truncate's own place: below that the view would hide the row, or a replay would bury it.
     """
-    *version, lsn = stored or (0, 0, 0, -1, 0)
+    if by_offset and not stored and not any(truncate):
+        return 0, 0, 0, 0, 0  # with no lsn, a partition's first event has version 0, and must not lose
+    *version, lsn = stored or (0, 0, 0, 0, 0)
     epoch, cut = truncate
-    floor = [epoch, 0, cut, 0] if by_offset else [epoch, cut, 0, 0]
+    floor = [epoch, 0, cut, 1] if by_offset else [epoch, cut, 0, 1]
     return *max([*version[:3], version[3] + 1], floor), max((version[0], lsn), truncate)[1]
 
 
