@@ -51,7 +51,7 @@ def test_the_addresses_it_names_answer_and_no_process_outlives_it(tmp_path, endi
         try:
             opening = "".join(demo.stdout.readline() for _ in range(4))
             query_page, worker = re.findall(r"http://\S+", opening)
-            statuses = [urllib3.request("GET", url).status for url in (query_page, f"{worker}metrics")]
+            statuses = [urllib3.request("GET", url).status for url in (query_page, worker)]
             started = descendants(demo.pid)
         finally:
             demo.send_signal(ending)

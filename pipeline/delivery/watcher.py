@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from pipeline.clickhouse import catalog
 from pipeline.clickhouse.failures import Missing
 from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.purge import purge_if_due
@@ -145,8 +146,7 @@ class Watcher:
     def _still_true(self, lane: Lane, opening: Opening) -> str:
         if opening.session:
             return opening.session.fence()
-        entries = f"SELECT count() FROM {self._context.server.cdc}.catalog WHERE table = {literal(lane.name)}"
-        return f"({entries}) = {opening.revision}"
+        return catalog.at_revision(self._context.server, lane.name, opening.revision)
 
     def _note_unread_ends(self) -> None:
         """The reader knows where a partition ends only while it reads it."""
