@@ -19,6 +19,7 @@ stack: .venv/demo-installed ## Run real Postgres, Kafka, Debezium and ClickHouse
 	@$(BIN)/python -m stack $(ARGS)
 
 test: .venv/dev-installed ## Run the tests; ARGS go to pytest, as in ARGS="-m 'not stack'"
+	@$(BIN)/python -m compileall -q agents pipeline  # hundreds of commands start, and may not cache it themselves
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev-installed ## Check style, formatting and types
@@ -31,6 +32,7 @@ format: .venv/dev-installed ## Format the code and mend what ruff can
 	$(BIN)/ruff format
 
 bench: .venv/dev-installed ## Measure speed on the real stack
+	@$(BIN)/python -m compileall -q agents pipeline
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/dev-installed ## Inject random faults under load: make chaos SECONDS=600 SEED=7

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 import tomlkit
-from confluent_kafka import Consumer, TopicPartition
+from confluent_kafka import Consumer, KafkaException, TopicPartition
 
 from benchmarks.topics import CHECKSUM, PARTITIONS, SECRET, Filled
 from pipeline.clickhouse.server import Server
@@ -105,8 +105,7 @@ class Rig:
             done, peak, first, progressed = 0, 0, None, began
             while done < events:
                 time.sleep(0.1)
-                committed = sum(max(place.offset, 0) for place in group.committed(places, timeout=30))
-                if committed > done:
+                if (committed := _committed(group, places)) > done:
                     done, progressed = committed, time.monotonic()
                     first = first or (done, progressed)
                 if time.monotonic() - progressed > 120 or any(
@@ -127,6 +126,13 @@ class Rig:
         assert first
         steady = (events - first[0]) / max(progressed - first[1], 1e-9)
         return Measured(events / (progressed - began), steady, cpu / events * 10**6, peak / 2**20)
+
+
+def _committed(group: Consumer, places: list[TopicPartition]) -> int:
+    try:
+        return sum(max(place.offset, 0) for place in group.committed(places, timeout=30))
+    except KafkaException:  # a new broker has no coordinator yet
+        return 0
 
 
 def cpu_seconds(process: psutil.Process) -> float:

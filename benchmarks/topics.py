@@ -25,6 +25,7 @@ class Filled(NamedTuple):
 
 def new_producer(brokers: str, linger_ms: int = 50) -> Producer:
     settings = {"compression.type": "lz4", "partitioner": "murmur2_random", "batch.size": 65_536}
+    settings["log_level"] = 3  # a new broker makes it warn while it starts
     return Producer(
         {"bootstrap.servers": brokers, "linger.ms": linger_ms, "enable.idempotence": True, **settings}
     )

@@ -61,7 +61,7 @@ def test_create_snapshot_delete_and_create_again(project, kafka, connect, brew_d
         GRANT INSERT ON debezium_signal TO {name};
     """)
     project.config["postgres"]["dsn"] = make_conninfo(brew_database.dsn, user=name)
-    project.config["connect"]["options"] = {"database.password": "${env:POSTGRES_PASSWORD}"}
+    project.config["connect"]["options"] = {"database.password": "$${env:POSTGRES_PASSWORD}"}
     brew_database.execute("INSERT INTO customers (id) VALUES (1)")
     assert '"snapshot.mode": "no_data"' in project.run("create", "--dry-run")
     assert "There is no connector" in project.run("status", exit_code=1)

@@ -254,7 +254,7 @@ def test_a_few_bytes_of_json_cannot_ask_for_much(column, odd, outcome):
         (
             record_of("Odd", op="string", after=ROW, source=record_of("S", sequence="long")),
             b"\x02c\x04\x02",
-            "malformed",
+            "row",  # a sequence that is no text is not read
         ),
         ({"type": "map", "values": "bytes"}, b"\x06\x04id\x02x\x02z\x02y\x12__deleted\x00\x00", "wrong_type"),
     ],

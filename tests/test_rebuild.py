@@ -60,7 +60,7 @@ import os
 from pipeline.commands.main import main
 from pipeline.delivery.session import Session
 real = Session.store
-Session.store = lambda *arguments: (real(*arguments), os._exit(9))
+Session.store = lambda session, prepared: (real(session, prepared), prepared.results and os._exit(9))
 main()
 """
     site.config["batch"]["rows"] = 50
