@@ -5,6 +5,7 @@ past events whose agent failed.
 """
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -14,6 +15,7 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import faust
+import pyarrow as pa
 from faust.app.base import BootStrategy
 from faust.types import ChannelT
 from mode import Service
@@ -61,6 +63,10 @@ def build_app(config: Config, *, until_idle: bool = False) -> App:
     channels = {lane: _add_agent(app, worker, lane) for lane in worker.lanes}
     _add_feed(app, worker, channels)
     add_routes(app, worker)
+    # A batch is many objects that live long and hold no cycles. Searching them took an eighth of the time.
+    gc.freeze()
+    gc.set_threshold(200_000)
+    pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own holds on to some 25 MB more
     return app
 
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from benchmarks.rig import Contender, Measured, Rig, Turn
 from benchmarks.topics import PARTITIONS, SECRET, Filled, checksum, fill, new_producer, send
-from pipeline.clickhouse.sql import literal
 from pipeline.sample.converters import Format
 from pipeline.sample.simulator import Simulator
 
@@ -33,7 +32,10 @@ def brew_cdc(turn: Turn, topics: dict[str, str], workers: int = 1) -> None:
 
 
 def kafka_engine(turn: Turn, topics: dict[str, str], consumers: int) -> None:
-    names = {"brokers": turn.rig.kafka.brokers, "topic": topics["customers"], "secret": literal(SECRET)}
+    names = {"brokers": turn.rig.kafka.brokers, "topic": topics["customers"]}
+    for name, pad in (("inner", 0x36), ("outer", 0x5C)):
+        padded = bytes(byte ^ pad for byte in SECRET.encode().ljust(64, b"\0"))
+        names[name] = f"unhex('{padded.hex()}')"
     _run_file(turn, "plain_table.sql")
     _run_file(turn, "kafka_engine.sql", consumers=consumers, **names)
 

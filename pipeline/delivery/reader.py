@@ -13,7 +13,7 @@ from pipeline.rows.transform import Partition
 
 log = logging.getLogger(__name__)
 
-_MOST = 10_000
+_MOST = 2500  # of one read, by which a batch can exceed its limits
 _OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
 
 
