@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.throughput import CEILING, OBVIOUS, engine, ours
+from benchmarks.throughput import CEILING, OBVIOUS, USUAL_ENGINE, engine, ours
 
 Results = dict[str, Any]
 
@@ -47,12 +47,15 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         cheapest = min(middle(engine(consumers), "cpu_per_million") for consumers in (1, 2))
         steady = middle(ours(1), "steady_per_second")
         yield at_least(
-            "One worker against one Kafka engine consumer", 1.25, middle(ours(1)) / middle(engine(1))
+            "One worker against one consumer of the fastest engine", 1.25, middle(ours(1)) / middle(engine(1))
         )
         yield at_least("Best set-up against the engine's best", 1.0, best)
         yield at_most(
             "CPU per event against the engine's lowest", 0.8, middle(ours(1), "cpu_per_million") / cheapest
         )
+        usual = middle(ours(1), "cpu_per_million") / middle(USUAL_ENGINE, "cpu_per_million")
+        figure = f"{middle(ours(1)) / middle(USUAL_ENGINE):.2f}x the speed, {usual:.2f}x the CPU"
+        yield "One worker against the engine as documented", "report", figure, None
         yield at_least(
             "Against the obvious Faust agent, start-up aside",
             8,

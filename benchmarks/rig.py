@@ -125,7 +125,7 @@ class Rig:
                     )
         assert first
         steady = (events - first[0]) / max(progressed - first[1], 1e-9)
-        return Measured(events / (progressed - began), steady, cpu / events * 10**6, peak / 2**20)
+        return Measured(events / (progressed - began), steady, cpu / events * 10**6, peak / 10**6)
 
 
 def _committed(group: Consumer, places: list[TopicPartition]) -> int:

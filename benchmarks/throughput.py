@@ -11,10 +11,12 @@ from typing import Any
 
 from benchmarks.rig import Contender, Measured, Rig, Turn
 from benchmarks.topics import PARTITIONS, SECRET, Filled, checksum, fill, new_producer, send
+from pipeline.clickhouse.sql import literal
 from pipeline.sample.converters import Format
 from pipeline.sample.simulator import Simulator
 
 OBVIOUS, CEILING = "The obvious Faust agent", "confluent-kafka, doing nothing"
+USUAL_ENGINE = "Kafka engine as documented, 1 consumer"
 FORMATS: dict[Format, str] = {"json": "JSON", "json-schema": "JSON with schema", "avro": "Avro"}
 
 
@@ -23,7 +25,7 @@ def ours(workers: int, event_format: Format = "json") -> str:
 
 
 def engine(consumers: int) -> str:
-    return f"Kafka engine, {consumers} consumer{'s' * (consumers > 1)}"
+    return f"Kafka engine at its fastest, {consumers} consumer{'s' * (consumers > 1)}"
 
 
 def brew_cdc(turn: Turn, topics: dict[str, str], workers: int = 1) -> None:
@@ -31,13 +33,19 @@ def brew_cdc(turn: Turn, topics: dict[str, str], workers: int = 1) -> None:
         turn.start_worker(topics)
 
 
-def kafka_engine(turn: Turn, topics: dict[str, str], consumers: int) -> None:
-    names = {"brokers": turn.rig.kafka.brokers, "topic": topics["customers"]}
-    for name, pad in (("inner", 0x36), ("outer", 0x5C)):
-        padded = bytes(byte ^ pad for byte in SECRET.encode().ljust(64, b"\0"))
-        names[name] = f"unhex('{padded.hex()}')"
+def kafka_engine(turn: Turn, topics: dict[str, str], consumers: int, file: str = "kafka_engine.sql") -> None:
+    settings = (
+        f"kafka_broker_list = '{turn.rig.kafka.brokers}', kafka_topic_list = '{topics['customers']}', "
+        f"kafka_group_name = '{turn.name}', kafka_num_consumers = {consumers}, kafka_thread_per_consumer = 1, "
+        "kafka_max_block_size = 262144, kafka_poll_max_batch_size = 65536, kafka_poll_timeout_ms = 50, "
+        "kafka_flush_interval_ms = 3000, kafka_consumer_reschedule_ms = 10"
+    )
+    texts = ", ".join(f"{name} Nullable(String)" for name in ("email", "full_name", "status", "updated_at"))
+    key = SECRET.encode().ljust(64, b"\0")
+    inner, outer = (f"unhex('{bytes(byte ^ pad for byte in key).hex()}')" for pad in (0x36, 0x5C))
+    names = {"row": f"Tuple(id Int64, {texts})", "secret": literal(SECRET), "inner": inner, "outer": outer}
     _run_file(turn, "plain_table.sql")
-    _run_file(turn, "kafka_engine.sql", consumers=consumers, **names)
+    _run_file(turn, file, settings=settings, **names)
 
 
 def obvious_agent(turn: Turn, topics: dict[str, str]) -> None:
@@ -71,10 +79,9 @@ def race(rig: Rig, events: int, rounds: int, only: str = "") -> dict[str, list[d
     entries: dict[str, tuple[Contender, str]] = {
         **{ours(n, f): (partial(brew_cdc, workers=n), f) for f in FORMATS for n in (1, 2)},
         **{engine(n): (partial(kafka_engine, consumers=n), "json") for n in (1, 2)},
-        OBVIOUS: (
-            obvious_agent,
-            "tenth",
-        ),  # the whole topic would take it longer than all the others together
+        USUAL_ENGINE: (partial(kafka_engine, consumers=1, file="kafka_engine_usual.sql"), "json"),
+        # The whole topic would take it almost as long as all the others together.
+        OBVIOUS: (obvious_agent, "tenth"),
         CEILING: (ceiling, "json"),
         "tenth": (brew_cdc, "tenth"),
     }

@@ -3,6 +3,7 @@
 import hmac
 import zlib
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any, NamedTuple
 
 from confluent_kafka import Producer
@@ -44,9 +45,10 @@ def send(producer: Producer, topic: str, records: Iterable[Record]) -> int:
 def fill(brokers: str, topic: str, event_format: Format, events: int) -> Filled:
     """A fifth is a snapshot. The rest are inserts, updates, deletes and tombstones, as 4:2:1:1."""
     source, producer = Simulator(event_format, outbox=False), new_producer(brokers)
-    sent = send(producer, topic, source.snapshot(events // 5)) + send(
-        producer, topic, source.stream(events * 2 // 5)
-    )
+    # Inserts come last, since the Kafka engine does not commit a tombstone that ends a partition.
+    last = (record for _ in range(100) for record in source.stream(1))
+    records = chain(source.snapshot(events // 5 - 100), source.stream(events * 2 // 5), last)
+    sent = send(producer, topic, records)
     producer.flush()
     return Filled(topic, sent, checksum(source.rows()))
 

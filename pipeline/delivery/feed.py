@@ -42,11 +42,11 @@ class Feed:
             queue.sent = [work for work in queue.sent if not work.done]
             self._follow(lane, queue)
         crowded = self._crowded()
-        if reading and not crowded and not any(self._is_full(queue.batch) for queue in self._queues.values()):
+        if reading and not crowded and not any(map(self._is_ahead, self._queues.values())):
             for run in self._reader.read(self._patience()):
                 self._add(run)
         else:
-            time.sleep(0.005)
+            time.sleep(0.003)
         due = []
         for lane, queue in self._queues.items():
             if queue.batch and self._is_due(queue, queue.batch, hurry=crowded or not reading):
@@ -89,6 +89,10 @@ class Feed:
             cursor.read = run.next_offset
             queue.batch = queue.batch or Batch()
             queue.batch.add(run)
+
+    def _is_ahead(self, queue: Queue) -> bool:
+        """Reading and decoding share the interpreter, so doing both at once would only hold more records."""
+        return self._is_full(queue.batch) or any(work.batch.messages for work in queue.sent)
 
     def _is_full(self, batch: Batch | None) -> bool:
         return batch is not None and (batch.records >= self._limits.rows or batch.size >= self._limits.bytes)

@@ -125,6 +125,7 @@ class Lane:
         with self._guarded(work.opening):
             if work.opening.session and not work.opening.ended:
                 work.prepared = work.opening.session.prepare(work.batch)
+        work.batch.messages.clear()
 
     def store(self, work: Work) -> None:
         with self._guarded(work.opening):

@@ -75,7 +75,6 @@ class Session:
             cursor = self.cursors[partition]
             if partition not in self._halted and batch.next_offsets[partition] > cursor.prepared:
                 self._prepare_partition(cursor, messages, batch.next_offsets[partition], prepared)
-        batch.messages.clear()
         return prepared
 
     def store(self, prepared: Prepared, pieces: int = 1) -> None:
