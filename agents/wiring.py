@@ -15,7 +15,6 @@ from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import faust
-import pyarrow as pa
 from faust.app.base import BootStrategy
 from faust.types import ChannelT
 from mode import Service
@@ -66,7 +65,6 @@ def build_app(config: Config, *, until_idle: bool = False) -> App:
     # A batch is many objects that live long and hold no cycles. Searching them took an eighth of the time.
     gc.freeze()
     gc.set_threshold(200_000)
-    pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own holds on to some 25 MB more
     return app
 
 

@@ -106,15 +106,20 @@ class Server:
             sql = f"INSERT INTO {self.table(table)} FORMAT JSONEachRow"
             self.execute(sql, msgspec.json.Encoder().encode_lines(rows))
 
-    def insert_arrow(self, sql: str, rows: pa.Table) -> None:
-        self.execute(f"{sql} FORMAT ArrowStream", _stream(rows))
+    def insert_arrow(self, into: str, rows: pa.Table) -> None:
+        """`into` is what follows INSERT INTO. Given bytes, the client would copy them several times."""
+        body: Any = memoryview(_stream(rows))
+        self._ask(
+            into,
+            lambda client, settings: client.raw_insert(into, None, body, settings, fmt="ArrowStream"),
+        )
 
     def query_arrow(self, sql: str, given: pa.Table | None = None, structure: str = "") -> pa.Table:
         """`given` is the table `_given` for this query. Unlike the query's text, it is not logged."""
         external = None
         if given is not None:
             external = ExternalData(
-                file_name="_given", data=_stream(given), fmt="ArrowStream", structure=structure
+                file_name="_given", data=_stream(given).to_pybytes(), fmt="ArrowStream", structure=structure
             )
         stream = self._ask(
             sql,
@@ -177,9 +182,8 @@ class Server:
         return client, {name: value for name, value in wanted.items() if name in known}
 
 
-def _stream(rows: pa.Table) -> bytes:
+def _stream(rows: pa.Table) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, rows.schema) as writer:
         writer.write_table(rows)
-    data: bytes = sink.getvalue().to_pybytes()
-    return data
+    return sink.getvalue()

@@ -63,7 +63,7 @@ class Target:
             _FOR_HISTORY if history else {}
         )
         self.server.insert_arrow(
-            f"INSERT INTO {self.server.table(self.layout.physical + suffix)} ({identifiers(stored)}) "
+            f"{self.server.table(self.layout.physical + suffix)} ({identifiers(stored)}) "
             f"SELECT {', '.join(stored.values())} FROM input({literal(_structure(sent))}) "
             f"WHERE throwIf(NOT ({fence})) = 0",
             rows.select(list(sent)),

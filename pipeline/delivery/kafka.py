@@ -33,8 +33,8 @@ _DEFAULTS = {
     "fetch.queue.backoff.ms": 10,  # at the default of a second, a full queue starves the worker
     # These bound the read-ahead. A fetch counts compressed bytes, and may unpack to many times as much.
     "fetch.max.bytes": 2**20,
-    "queued.max.messages.kbytes": 8 * 1024,
-    "queued.min.messages": 10_000,
+    "queued.max.messages.kbytes": 12 * 1024,
+    "queued.min.messages": 20_000,
     "log_level": 0,  # errors come through error_cb
 }
 _DENIED = {

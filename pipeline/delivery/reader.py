@@ -13,7 +13,7 @@ from pipeline.rows.transform import Partition
 
 log = logging.getLogger(__name__)
 
-_MOST = 2500  # of one read, by which a batch can exceed its limits
+_MOST, _MOST_BYTES = 2500, 2 * 2**20  # of one read, by which a batch can exceed its limits
 _OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
 
 
@@ -34,6 +34,7 @@ class Run(NamedTuple):
 class Reader:
     def __init__(self, settings: KafkaSettings, most: int = _MOST) -> None:
         self._most = min(most, _MOST)
+        self._record_size = _MOST_BYTES  # as lately seen
         self._settings = settings
         self._consumer = new_consumer(settings, **{"enable.auto.offset.store": False})
         self._reading: dict[tuple[Any, Any], Partition] = {}
@@ -51,10 +52,12 @@ class Reader:
 
     def read(self, seconds: float) -> Iterator[Run]:
         """What has been fetched, or the first thing to come in that time."""
+        most = min(self._most, _MOST_BYTES // self._record_size + 1)
         # With a timeout, consume() would go on collecting, and large records could fill the memory.
-        messages = self._consumer.consume(self._most, 0)
+        messages = self._consumer.consume(most, 0)
         if not messages and (first := self._consumer.poll(seconds)) is not None:
-            messages = [first, *self._consumer.consume(self._most - 1, 0)]
+            messages = [first, *self._consumer.consume(most - 1, 0)]
+        self._record_size = max(map(len, messages[-8:]), default=0) or self._record_size
         places = zip(
             map(Message.topic, messages),
             map(Message.partition, messages),

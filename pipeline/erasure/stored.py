@@ -55,7 +55,7 @@ def delete(target: Target, keys: set[Values]) -> None:
     server, key, run = target.server, target.layout.key, uuid.uuid4().hex
     given, structure = target.given(_table(target, key, keys), key)
     server.insert_arrow(
-        f"INSERT INTO {server.cdc}.erasing (run, digest) "
+        f"{server.cdc}.erasing (run, digest) "
         f"SELECT '{run}', sipHash128({target.given_values(key)}) FROM input({literal(structure)})",
         given,
     )
