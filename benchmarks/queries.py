@@ -1,8 +1,9 @@
 """What an analyst pays for a view that is always right, against a plain MergeTree copy."""
 
 import random
-import statistics
 import time
+from functools import partial
+from statistics import median
 
 from benchmarks.rig import Rig
 from benchmarks.steady import repeated, wait_until_serving
@@ -14,14 +15,14 @@ _UPDATES_PER_TICK, _TICK = 100, 0.1
 
 
 def group_by(rig: Rig, rows: int) -> dict[str, float]:
-    """The rows are put in by SQL; a real worker then updates 1,000 random ones a second."""
+    """The rows are put in by SQL; a real worker then updates 1,000 a second: among the newest, then anywhere."""
     rig.kafka.create_topic("updates", PARTITIONS)
     source, producer, chance = Simulator(outbox=False), new_producer(rig.kafka.brokers), random.Random(1)
 
-    def update() -> None:
+    def update(lowest: int) -> None:
         for record in source.snapshot(_UPDATES_PER_TICK):
             assert record.key and record.value
-            key = b'{"id":%d' % chance.randrange(rows)
+            key = b'{"id":%d' % chance.randrange(lowest, rows)
             value = record.value.replace(record.key[:-1] + b",", key + b",").replace(b'"op":"r"', b'"op":"u"')
             send(producer, "updates", [record._replace(key=key + b"}", value=value)])
         producer.poll(0)
@@ -41,18 +42,17 @@ def group_by(rig: Rig, rows: int) -> dict[str, float]:
             f"CREATE TABLE {plain} ENGINE = MergeTree ORDER BY id AS SELECT id, status, updated_at FROM {view}"
         )
         rig.server.execute(f"OPTIMIZE TABLE {plain} FINAL")
-        seconds: dict[str, list[float]] = {view: [], plain: []}
-        with repeated(update, _TICK):
-            time.sleep(5)
-            for _ in range(11):
-                for table, taken in seconds.items():
-                    began = time.monotonic()
-                    groups = rig.server.query(_QUERY.format(table))
-                    taken.append(time.monotonic() - began)
-                    if sum(group["count()"] for group in groups) != rows:
-                        raise RuntimeError(f"{table} does not have {rows} rows.")
-        return {
-            "rows": rows,
-            "view": statistics.median(seconds[view]),
-            "plain": statistics.median(seconds[plain]),
-        }
+        figures: dict[str, float] = {"rows": rows}
+        for where, lowest in (("newest", rows - rows // 100), ("anywhere", 0)):
+            with repeated(partial(update, lowest), _TICK):
+                time.sleep(5)
+                rounds = [[_timed(rig, table, rows) for table in (view, plain)] for _ in range(11)]
+            figures[f"view_{where}"], figures[f"plain_{where}"] = map(median, zip(*rounds, strict=True))
+        return figures
+
+
+def _timed(rig: Rig, table: str, rows: int) -> float:
+    began = time.monotonic()
+    if sum(group["count()"] for group in rig.server.query(_QUERY.format(table))) != rows:
+        raise RuntimeError(f"{table} does not have {rows} rows.")
+    return time.monotonic() - began

@@ -108,8 +108,10 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         met = run["percent_of_a_core"] < 2 and run["inserts"] <= run["heartbeats"]
         yield "Idle worker", "under 2% of a core; an insert per heartbeat", figure, met
     if run := results.get("queries"):
-        figure = f"{run['view'] / run['plain']:.1f}x ({run['view']:.2f} s against {run['plain']:.2f} s)"
-        yield f"`GROUP BY` on {run['rows']:,} rows against a plain copy", "report", figure, None
+        for key, where in (("newest", "in the newest 1%"), ("anywhere", "anywhere")):
+            view, plain = run[f"view_{key}"], run[f"plain_{key}"]
+            measure = f"`GROUP BY` on {run['rows']:,} rows against a plain copy, updates {where}"
+            yield measure, "report", f"{view / plain:.1f}x ({view:.2f} s against {plain:.2f} s)", None
 
 
 def chart(results: Results, file: Path) -> None:

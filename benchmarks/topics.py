@@ -37,7 +37,7 @@ def send(producer: Producer, topic: str, records: Iterable[Record]) -> int:
     for record in records:
         while len(producer) > 50_000:
             producer.poll(0.01)
-        producer.produce(topic, record.value, record.key, headers=record.headers)  # type: ignore[arg-type]
+        producer.produce(topic, record.value, record.key, headers=record.headers)
         sent += 1
     return sent
 

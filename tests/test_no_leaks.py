@@ -59,7 +59,9 @@ def person(number, **more):
 
 def planted_records():
     bad = [{name: f"{PLANT}!"} for name in ("phone", "age", "born", "profile", "nick")]
-    update = json.loads(event("u", person(1)).value) | {"before": person(1, email=f"{PLANT}-before", secret=PLANT)}
+    update = json.loads(event("u", person(1)).value) | {
+        "before": person(1, email=f"{PLANT}-before", secret=PLANT)
+    }
     return [
         event("r", person(1), headers=[("trace", f"{PLANT}-header".encode())]),
         raw(encoded(update), encoded({"id": person(1)["id"]})),
