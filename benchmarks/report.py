@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.throughput import CEILING, OBVIOUS, USUAL_ENGINE, engine, ours
+from benchmarks.throughput import CEILING, FIFTY, OBVIOUS, TENTH, USUAL_ENGINE, engine, ours
 
 Results = dict[str, Any]
 
@@ -21,7 +21,7 @@ def markdown(results: Results) -> str:
             rates = [run["events_per_second"] for run in runs]
             spread = f"{round(median(rates), -2):,.0f} ({round(min(rates), -2):,.0f} to {round(max(rates), -2):,.0f})"
             cpu, peak = median(run["cpu_per_million"] for run in runs), max(run["peak_mb"] for run in runs)
-            lines += [f"| {name} | {spread} | {cpu:.1f} | {peak:,.0f} |"] if name != "tenth" else []
+            lines += [f"| {name} | {spread} | {cpu:.1f} | {peak:,.0f} |"] if name != TENTH else []
     lines += ["", "| Measure | Target | Measured | |", "|---|---|---|---|"]
     for measure, target, figure, met in _targets(results):
         lines.append(
@@ -68,15 +68,14 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         yield at_most(
             "Time per event at 10x the events, start-up aside",
             1.2,
-            middle("tenth", "steady_per_second") / steady,
+            middle(TENTH, "steady_per_second") / steady,
         )
-        if tables := results.get("tables"):
-            yield at_most(
-                "Time per event for 50 tables, start-up aside", 1.2, steady / tables["steady_per_second"]
-            )
+        yield at_most(
+            "Time per event for 50 tables, start-up aside", 1.2, steady / middle(FIFTY, "steady_per_second")
+        )
     if large := results.get("large"):
         own = [run for name, runs in race.items() if name.startswith("brew-cdc") for run in runs]
-        peak = max(run["peak_mb"] for run in [*own, *large, results.get("tables") or large[0]])
+        peak = max(run["peak_mb"] for run in [*own, *large])
         sizes = " and ".join(f"{run['peak_mb']:.0f}" for run in large)
         yield (
             "Worker's peak memory",
@@ -120,7 +119,7 @@ def chart(results: Results, file: Path) -> None:
     rates = {
         name: [run["events_per_second"] / 1000 for run in runs] for name, runs in results["race"].items()
     }
-    names = sorted(rates.keys() - {"tenth", CEILING}, key=lambda name: median(rates[name]))
+    names = sorted(rates.keys() - {TENTH, FIFTY, CEILING}, key=lambda name: median(rates[name]))
     figure = Figure(figsize=(8, 3.8), layout="constrained")
     axes = figure.subplots()
     for name in names:

@@ -88,7 +88,14 @@ class Rig:
         for database in (name, f"{name}_cdc"):
             self.server.execute(f"DROP DATABASE IF EXISTS {database} SYNC")
 
-    def drain(self, contender: Contender, tables: dict[str, Filled], *, stores: bool = True) -> Measured:
+    def drain(
+        self,
+        contender: Contender,
+        tables: dict[str, Filled],
+        *,
+        stores: bool = True,
+        untimed: Contender | None = None,
+    ) -> Measured:
         """Times it until its group has committed every offset. Raises unless its tables are right."""
         events = sum(filled.events for filled in tables.values())
         places = [
@@ -99,8 +106,11 @@ class Rig:
             self.turn() as turn,
             Consumer({"bootstrap.servers": self.kafka.brokers, "group.id": turn.name}) as group,
         ):
+            topics = {table: filled.topic for table, filled in tables.items()}
+            if untimed:
+                untimed(turn, topics)
             cpu_before, began = cpu_seconds(server), time.monotonic()
-            contender(turn, {table: filled.topic for table, filled in tables.items()})
+            contender(turn, topics)
             own = [psutil.Process(child.pid) for child in turn.processes]
             done, peak, first, progressed = 0, 0, None, began
             while done < events:

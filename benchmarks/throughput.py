@@ -14,8 +14,10 @@ from benchmarks.topics import PARTITIONS, SECRET, Filled, checksum, fill, new_pr
 from pipeline.clickhouse.sql import literal
 from pipeline.sample.converters import Format
 from pipeline.sample.simulator import Simulator
+from stack.server import wait_for
 
 OBVIOUS, CEILING = "The obvious Faust agent", "confluent-kafka, doing nothing"
+TENTH, FIFTY = "brew-cdc, JSON, a tenth of the events", "brew-cdc, JSON, 50 tables"
 USUAL_ENGINE = "Kafka engine as documented, 1 consumer"
 FORMATS: dict[Format, str] = {"json": "JSON", "json-schema": "JSON with schema", "avro": "Avro"}
 
@@ -76,35 +78,56 @@ def fill_all(rig: Rig, wanted: dict[str, tuple[Format, int]]) -> dict[str, Fille
 
 def race(rig: Rig, events: int, rounds: int, only: str = "") -> dict[str, list[dict[str, float]]]:
     """Each round gives every contender a turn. `only` keeps those whose name contains one of its |-parts."""
-    entries: dict[str, tuple[Contender, str]] = {
-        **{ours(n, f): (partial(brew_cdc, workers=n), f) for f in FORMATS for n in (1, 2)},
-        **{engine(n): (partial(kafka_engine, consumers=n), "json") for n in (1, 2)},
-        USUAL_ENGINE: (partial(kafka_engine, consumers=1, file="kafka_engine_usual.sql"), "json"),
-        # The whole topic would take it almost as long as all the others together.
-        OBVIOUS: (obvious_agent, "tenth"),
-        CEILING: (ceiling, "json"),
-        "tenth": (brew_cdc, "tenth"),
+    fifty = {f"t{number}": f"t{number}" for number in range(50)}
+    whole, tenth = {"customers": "json"}, {"customers": "tenth"}
+    entries: dict[str, tuple[Contender, dict[str, str]]] = {
+        # Those that are compared run next to each other, since a shared machine's speed drifts.
+        USUAL_ENGINE: (partial(kafka_engine, consumers=1, file="kafka_engine_usual.sql"), whole),
+        engine(1): (partial(kafka_engine, consumers=1), whole),
+        ours(1): (brew_cdc, whole),
+        TENTH: (brew_cdc, tenth),
+        FIFTY: (brew_cdc, fifty),
+        ours(2): (partial(brew_cdc, workers=2), whole),
+        engine(2): (partial(kafka_engine, consumers=2), whole),
+        **{
+            ours(n, f): (partial(brew_cdc, workers=n), {"customers": f})
+            for n in (1, 2)
+            for f in FORMATS
+            if f != "json"
+        },
+        OBVIOUS: (obvious_agent, tenth),  # the whole topic would take it as long as all the others together
+        CEILING: (ceiling, whole),
     }
     entries = {
         name: entry for name, entry in entries.items() if any(part in name for part in only.split("|"))
     }
     sizes: dict[str, tuple[Format, int]] = {f: (f, events) for f in reversed(FORMATS)}
     sizes["tenth"] = "json", events // 10
-    topics = fill_all(
-        rig, {topic: size for topic, size in sizes.items() if topic in {t for _, t in entries.values()}}
-    )
+    sizes.update(dict.fromkeys(fifty, ("json", events // 50)))
+    needed = {topic for _, tables in entries.values() for topic in tables.values()}
+    filled = fill_all(rig, {topic: size for topic, size in sizes.items() if topic in needed})
     results: dict[str, list[dict[str, float]]] = {name: [] for name in entries}
     for _ in range(rounds):
-        for name, (contender, topic) in entries.items():
+        for name, (contender, topics) in entries.items():
+            tables = {table: filled[topic] for table, topic in topics.items()}
+            untimed = _create_tables if name == FIFTY else None
             results[name].append(
-                _noted(name, rig.drain(contender, {"customers": topics[topic]}, stores=name != CEILING))
+                _noted(name, rig.drain(contender, tables, stores=name != CEILING, untimed=untimed))
             )
     return results
 
 
-def many_tables(rig: Rig, events: int) -> dict[str, float]:
-    topics = fill_all(rig, {f"t{number}": ("json", events // 50) for number in range(50)})
-    return _noted("50 tables", rig.drain(brew_cdc, topics))
+def _create_tables(turn: Turn, topics: dict[str, str]) -> None:
+    """Only a first start creates tables and learns their columns. Another group does that, and its rows go."""
+    server = turn.rig.server
+    turn.start_worker(topics, kafka={"brokers": turn.rig.kafka.brokers, "group": f"{turn.name}-first"})
+    filled = (
+        f"SELECT uniq(table) FROM system.parts WHERE database = '{turn.name}_cdc' AND table IN {list(topics)}"
+    )
+    wait_for(lambda: server.value(filled) == len(topics), "rows in every table", 300)
+    turn.processes.pop().stop()
+    for table in topics:
+        server.execute(f"TRUNCATE TABLE {turn.name}_cdc.{table}")
 
 
 def large_events(rig: Rig, count: int) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """The worker's slow work, off the reading loop: finding topics, opening tables, and noticing changes."""
 
+import itertools
 import logging
 import threading
 import time
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 _TOPICS_SECONDS = 3
 _CHECK_SECONDS = 2
-_CHECKS_PER_QUERY = 20
+_CHECKS_PER_QUERY = 5
 
 
 class Watcher:
@@ -35,6 +36,8 @@ class Watcher:
         self._heartbeats = Heartbeats(context)
         self._due: dict[str, float] = {}
         self._absent: set[str] = set()
+        self._entries: list[int] = []  # of the catalog and the suppression list, at the last check
+        self._turns = itertools.count()
 
     def start(self) -> None:
         for loop in (self._watch, self._purge_now_and_then):
@@ -126,22 +129,32 @@ class Watcher:
         if not openings:
             return
         try:
-            holding: list[int] = []
-            for start in range(0, len(openings), _CHECKS_PER_QUERY):
-                checks = (self._still_true(*each) for each in openings[start : start + _CHECKS_PER_QUERY])
-                holding += server.value(f"SELECT [{', '.join(checks)}]")
+            stale = self._stale(openings)
         except Missing:
-            self._context.migrated, holding = False, [0] * len(openings)
+            self._context.migrated, stale = False, {lane for lane, _ in openings}
         rows = server.query(
             "SELECT database, name, comment FROM system.tables "
             f"WHERE database IN ({literal(server.database)}, {literal(server.cdc_database)})"
         )
         ids = {row["comment"].removeprefix(OURS) for row in rows}
         views = {row["name"] for row in rows if row["database"] == server.database}
-        for (lane, opening), holds in zip(openings, holding, strict=True):
+        for lane, opening in openings:
             target = opening.session and opening.session.target
-            if not holds or (target and target.id and (target.id not in ids or lane.name not in views)):
+            if lane in stale or (target and target.id and (target.id not in ids or lane.name not in views)):
                 lane.end(opening)
+
+    def _stale(self, openings: list[tuple[Lane, Opening]]) -> set[Lane]:
+        """A check costs the server some 10 ms. So while nothing is added to either list, tables take turns."""
+        server = self._context.server
+        counts = (f"(SELECT count() FROM {server.cdc}.{name})" for name in ("catalog", "suppressed"))
+        entries = server.value(f"SELECT [{', '.join(counts)}]")
+        groups = [openings[at : at + _CHECKS_PER_QUERY] for at in range(0, len(openings), _CHECKS_PER_QUERY)]
+        stale: set[Lane] = set()
+        for group in groups if entries != self._entries else [groups[next(self._turns) % len(groups)]]:
+            holding = server.value(f"SELECT [{', '.join(self._still_true(*each) for each in group)}]")
+            stale |= {lane for (lane, _), holds in zip(group, holding, strict=True) if not holds}
+        self._entries = entries
+        return stale
 
     def _still_true(self, lane: Lane, opening: Opening) -> str:
         if opening.session:
