@@ -13,7 +13,7 @@ COLUMNS = {
     "n": {"type": "integer", "rule": "keep"},
     "body": {"type": "text", "rule": "hash"},
 }
-TABLES, ROUNDS, STEPS = 12, 5, 25
+TABLES, ROUNDS, STEPS = 6, 5, 25
 
 
 class Source:

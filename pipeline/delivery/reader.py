@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _MOST, _MOST_BYTES = 2500, 2 * 2**20  # of one read, by which a batch can exceed its limits
 _OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
+_LARGE = 2**16  # such a record is not mostly envelope, so nearly all of it is copied on its way
 
 
 class Run(NamedTuple):
@@ -28,7 +29,8 @@ class Run(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(map(len, self.messages)) + _OVERHEAD * len(self.messages)
+        values, count = sum(map(len, self.messages)), len(self.messages)
+        return values * (2 if values > _LARGE * count else 1) + _OVERHEAD * count
 
 
 class Reader:
