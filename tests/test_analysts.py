@@ -10,7 +10,7 @@ import urllib3
 
 from pipeline.embedded.clickhouse import EmbeddedClickHouse
 from pipeline.files import SQL
-from tests.support.events import customer, encoded, pseudonym, raw
+from tests.support.events import customer, encoded, event, pseudonym, raw
 from tests.support.recordings import Record
 from tests.support.site import Site
 from tests.support.watching import change
@@ -133,3 +133,16 @@ def test_the_worker_role_is_enough_for_every_command_and_reaches_no_other_databa
     brew_database.execute("ALTER TABLE customers ADD points bigint")
     brew.command("verify", "customers", "--repair", "--yes")
     assert ask(brew, "SELECT count() FROM customers") == [[0]]
+
+
+def test_invoker_views_look_up_a_key_without_a_scan(site):
+    site.table()
+    site.produce([event("c", customer(1))])
+    site.run()
+    site.sql("INSERT INTO $db_cdc.customers (id) SELECT number + 2 FROM numbers(100000)")
+    site.config["clickhouse"]["invoker_views"] = True
+    site.run()
+    assert (
+        site.value("SELECT status FROM $db.customers WHERE id = 1 SETTINGS max_rows_to_read = 20000")
+        == "active"
+    )

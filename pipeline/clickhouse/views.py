@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 FRESHNESS = "freshness"
 
+# With the worker's, analysts need no right on the tables behind a view; but their filters cannot use its key.
+_WORKERS_RIGHTS, _READERS_RIGHTS = "DEFINER = CURRENT_USER SQL SECURITY DEFINER", "SQL SECURITY INVOKER"
 _MOMENT = "DateTime64(6, 'UTC')"
 _MEANINGS = {
     "keep": "as in the source",
@@ -107,11 +109,13 @@ def _warn_once(text: str) -> None:
 
 def _replace(server: Server, definitions: dict[str, tuple[str, str]], existing: dict[str, str]) -> bool:
     changed = False
+    rights = _READERS_RIGHTS if server.settings.invoker_views else _WORKERS_RIGHTS
     for name, (columns, query) in definitions.items():
-        digest = hashlib.sha256((columns + query).encode()).hexdigest()[:16]
+        digest = hashlib.sha256((columns + rights + query).encode()).hexdigest()[:16]
         if existing.get(name) != digest:
             comment = literal(OURS + digest)
-            server.run_file("view.sql", name=server.view(name), columns=columns, query=query, comment=comment)
+            parts = {"columns": columns, "rights": rights, "query": query, "comment": comment}
+            server.run_file("view.sql", name=server.view(name), **parts)
             changed = True
     return changed
 

@@ -120,6 +120,7 @@ class ClickHouseSettings(Section):
     user: str = "default"
     password: SecretStr = SecretStr("")
     cluster: str = ""
+    invoker_views: bool = False
     ca_file: ExistingFile = None
     timeout_seconds: float = Field(120, gt=0)
 
