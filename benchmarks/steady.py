@@ -85,9 +85,7 @@ def from_kafka(rig: Rig, seconds: float) -> dict[str, float]:
         producer.poll(0)
 
     with rig.turn() as turn:
-        # Else each poll would scan the whole table, and be most of what is timed.
-        clickhouse = {"url": rig.clickhouse.url, "database": turn.name, "invoker_views": True}
-        turn.start_worker({"customers": "steady"}, clickhouse=clickhouse)
+        turn.start_worker({"customers": "steady"})
         send(producer, "steady", source.snapshot(100))
         wait_until_serving(turn)
         began = time.monotonic()

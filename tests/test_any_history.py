@@ -104,7 +104,7 @@ def test_the_view_equals_the_model_after_any_history(site, seed):
             if round and chance.random() < 0.5:
                 site.sql(f"OPTIMIZE TABLE $db_cdc.{table} FINAL")
         site.produce(records)
-        site.config["batch"] = {"rows": chance.choice([2, 5, 11, 1000]), "seconds": 0}
+        site.config["batch"] = {"rows": chance.choice([3, 7, 11, 1000]), "seconds": 0}
         site.run()
     assert site.dead_letters() == []
     for table, source in sources.items():

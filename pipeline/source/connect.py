@@ -38,13 +38,14 @@ class Connect:
             headers=urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"),
             ca_certs=settings.ca_file and str(settings.ca_file),
             timeout=urllib3.Timeout(connect=5, read=timeout),
-            # 409 means that Connect is rebalancing.
+            # While it rebalances, Connect answers 409 or 500. Each request can be sent twice.
             retries=urllib3.Retry(
                 connect=False,
                 read=False,
                 other=0,
                 status=7,
-                status_forcelist=[409],
+                status_forcelist=[409, 500],
+                allowed_methods=None,
                 backoff_factor=0.2,
                 raise_on_status=False,
             ),

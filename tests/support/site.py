@@ -9,6 +9,7 @@ import sys
 import time
 import uuid
 from decimal import Decimal
+from pathlib import Path
 
 import tomlkit
 import urllib3
@@ -18,6 +19,9 @@ from pipeline.config.load import load_config
 from pipeline.embedded.processes import Child, free_port
 from tests.support.events import CUSTOMERS, SECRET
 from tests.support.recordings import partition_of
+
+# It hides what only the extras bring. pyarrow would import it, and every command would take half as long again.
+_PLAIN_INSTALL = str(Path(__file__).with_name("plain_install"))
 
 
 def eventually(read, wanted, seconds=60):
@@ -85,7 +89,7 @@ class Site:
             "batch": {"seconds": 0.05},
             "tables": {},
         }
-        self.environment = {"TZ": "America/St_Johns", "COLUMNS": "200"}
+        self.environment = {"TZ": "America/St_Johns", "COLUMNS": "200", "PYTHONPATH": _PLAIN_INSTALL}
         self.partitions = {}
         self.output = ""  # of every command that has been waited for
         self._running = []
