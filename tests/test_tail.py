@@ -95,6 +95,7 @@ def test_business_fields_keep_the_names_that_ours_have_with_one_warning_a_batch(
     assert (deleted["tick`quote\"it's"], deleted["source_table"]) == ("odd 4", "awkward")
     assert json.loads(deleted["__debezium_before"])["Mixed Case"] == "Mixed 4"
     assert len(arrow_warnings) == arrow["id"].num_chunks < len(rows)
+    assert 0 < len(warnings) < len(rows)
     assert "ts_ms is __debezium_ts_ms" in warnings[0]
 
 

@@ -20,7 +20,7 @@ from pipeline.embedded.processes import Child, free_port
 from tests.support.events import CUSTOMERS, SECRET
 from tests.support.recordings import partition_of
 
-# It hides what only the extras bring. pyarrow would import it, and every command would take half as long again.
+# It hides what only the extras bring. pyarrow would import it, which slows every command's start.
 _PLAIN_INSTALL = str(Path(__file__).with_name("plain_install"))
 
 
