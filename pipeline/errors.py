@@ -44,6 +44,12 @@ class Unusable(Exception):
         self.column = column
 
 
+def internal_error(error: BaseException) -> Fatal:
+    """A bug in brew-cdc or in a library."""
+    cause = f"Internal error: {without_message(error)}."
+    return Fatal("internal-error", cause, "Nothing is lost. Please report it.")
+
+
 def without_message(error: BaseException) -> str:
     """An exception's type and frames. Its message is left out, because libraries quote their input."""
     frames = traceback.extract_tb(error.__traceback__)

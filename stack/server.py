@@ -3,12 +3,12 @@
 import subprocess
 import tempfile
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pipeline.embedded.processes import Child
+from pipeline.embedded.processes import Child, Restartable
 from pipeline.errors import BadUsage, Unavailable
 
 
@@ -33,7 +33,7 @@ def run_tool(command: Sequence[str | Path], what: str, **options: Any) -> str:
     return output
 
 
-class Server(ABC):
+class Server(Restartable):
     """Keeps its data and log in a temporary directory. Leaving a `with` block ends it and removes both."""
 
     def __init__(self) -> None:
@@ -41,7 +41,6 @@ class Server(ABC):
         self._scratch = tempfile.TemporaryDirectory(prefix=f"brew-cdc-{self.name.lower()}-")
         self.directory = Path(self._scratch.name)
         self.log = self.directory / "server.log"
-        self._process: Child | None = None
 
     @abstractmethod
     def _launch(self, **output: Any) -> Child:
@@ -50,14 +49,8 @@ class Server(ABC):
     @abstractmethod
     def _answers(self) -> bool: ...
 
-    @property
-    def pid(self) -> int:
-        assert self._process, f"{self.name} is not started"
-        return self._process.pid
-
     def start(self) -> None:
-        """Returns once the server answers. Does nothing if it is running."""
-        if self._process and self._process.poll() is None:
+        if self.running:
             return
         self.kill()
         with self.log.open("ab") as log:
@@ -69,23 +62,6 @@ class Server(ABC):
         except Unavailable as problem:
             self.kill()
             raise Unavailable(f"{problem} Its log ends:\n{self.log.read_text()[-3000:]}") from None
-
-    def stop(self) -> None:
-        """An orderly shutdown."""
-        if self._process:
-            self._process.stop()
-            self._process = None
-
-    def kill(self) -> None:
-        """A crash."""
-        if self._process:
-            self._process.kill()
-            self._process.stop()
-            self._process = None
-
-    def restart(self) -> None:
-        self.stop()
-        self.start()
 
     def __enter__(self) -> Self:
         try:

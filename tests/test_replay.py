@@ -25,7 +25,7 @@ def test_a_replay_fills_a_new_column_and_never_shows_an_older_row(site):
     worker = site.start()
     final = dict.fromkeys(range(0, 20, 2), "gold")
     eventually(site.statuses, final)
-    assert "1 active workers" in site.command("replay", "--from", "earliest", code=2).stderr
+    assert "has 1 active worker." in site.command("replay", "--from", "earliest", code=2).stderr
     worker.stop()
 
     before = site.commits()

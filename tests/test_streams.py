@@ -49,7 +49,7 @@ def test_toast_values_survive_restarts_key_changes_and_replays(site):
     )
     site.produce([event("c", doc(1, "new", "long"), lsn=1)], "apart", partition=0)
     site.produce(create, "apart", partition=1)
-    assert "apart: 1 unchanged TOAST values are not known" in site.run()
+    assert "apart: NULL stands for 1 unchanged TOAST value that" in site.run()
     assert site.rows("docs", "*") == []
 
     site.sql("OPTIMIZE TABLE $db_cdc.docs FINAL")  # only the marker is left of key 1

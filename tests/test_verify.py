@@ -296,7 +296,7 @@ def test_lag_is_no_difference_and_hides_none(site, database, connect):
         worker.stop()
         database.execute("UPDATE customers SET status = 'waiting' WHERE id = 3")
         stopped = site.command("verify", "--repair", "--yes", "--wait", 3, code=3).stdout
-        assert "1 rows differ, perhaps only by lag. No worker is running" in stopped
+        assert "1 row may differ only by lag. No worker is running" in stopped
         assert site.statuses()[3] == "new"
 
 

@@ -8,7 +8,7 @@ from confluent_kafka.admin import ConfigResource, ResourceType  # type: ignore[a
 
 from pipeline.checks.findings import SECONDS, Findings, ok, problem, skipped, warning
 from pipeline.config.settings import Config
-from pipeline.delivery.kafka import Cluster
+from pipeline.delivery.kafka import Cluster, is_embedded
 from pipeline.drafting.topics import latest
 from pipeline.errors import Unavailable
 from pipeline.events.registry import Registry
@@ -40,7 +40,7 @@ def check_kafka(config: Config) -> Findings:
                     "Run `brew-cdc connector create` and let it start, or correct the topic.",
                 )
         cluster.commits(cluster.partitions(topics.__contains__))  # refused without a right to the group
-        if topics and not (metadata.cluster_id or "").startswith("mockCluster"):  # which describes no topic
+        if topics and not is_embedded(metadata):
             yield from _retention(cluster, config, topics)
     if any(table.envelope != "outbox" for table in config.tables.values()):
         yield from _heartbeats(config, beating)

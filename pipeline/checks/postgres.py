@@ -12,6 +12,7 @@ from pipeline.source.catalog import Relation
 from pipeline.source.connection import has_dsn
 from pipeline.source.connector_settings import SourceTable, connectors, signal_table
 from pipeline.source.replication import quoted
+from pipeline.wording import counted
 
 Copied = list[tuple[Relation, TableSettings]]
 
@@ -156,7 +157,7 @@ def _slots(postgres: psycopg.Connection, config: Config) -> Findings:
         "SELECT current_setting('max_replication_slots')::int - count(*) FROM pg_replication_slots"
     )
     if config.connect.url and free < (needed := len(set(own) - slots.keys())):
-        message = f"The connectors need {needed} more slots, and Postgres has room for {free}."
+        message = f"The connectors need {counted(needed, 'more slot')}, and Postgres has room for {free}."
         yield problem(
             "slot", message, "Raise max_replication_slots and restart Postgres, or drop unused slots."
         )

@@ -18,7 +18,8 @@ from pipeline.checks.kafka import check_kafka, check_registry
 from pipeline.checks.policy import PolicyRow, check_policy, policy_rows
 from pipeline.checks.postgres import check_postgres
 from pipeline.config.settings import Config
-from pipeline.errors import BadUsage, Halt, Problem, Unavailable, without_message
+from pipeline.errors import BadUsage, Halt, Problem, Unavailable, internal_error
+from pipeline.wording import counted
 
 # name: (its check, the setting that says where its server is)
 SECTIONS: dict[str, tuple[Check, str]] = {
@@ -69,9 +70,7 @@ class Report:
                 if finding.fix:  # unwrapped, so that its SQL can be copied
                     console.print(f"{'':11}Fix: {finding.fix}", soft_wrap=True)
         counts = Counter(finding.level for _, finding in self.findings)
-        summary = ", ".join(
-            f"{counts[level]} {level}{'s' * (counts[level] != 1)}" for level in ("problem", "warning")
-        )
+        summary = ", ".join(counted(counts[level], level) for level in ("problem", "warning"))
         console.print(f"\n{summary}.", style=_STYLES["ok" if self.passed else "problem"])
 
 
@@ -108,7 +107,6 @@ def _run(config: Config, name: str) -> list[Finding]:
         fix = fix or (f"Start it, or correct {setting}." if isinstance(failure, Unavailable) else "")
         found.append(problem("no-answer", f"{message.rstrip('.')}.", fix))
     except Exception as error:
-        found.append(
-            problem("internal-error", f"Internal error: {without_message(error)}.", "Please report it.")
-        )
+        bug = internal_error(error)
+        found.append(problem(bug.kind, bug.cause, bug.cure))
     return found

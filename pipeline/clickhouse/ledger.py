@@ -8,7 +8,7 @@ import msgspec
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
 from pipeline.events.order import Mark
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 Place = tuple[str, int]  # topic id and partition
 
@@ -117,6 +117,14 @@ def add_marks(server: Server, table: str, marks: Iterable[tuple[Partition, Mark]
         for partition, mark in marks
     ]
     server.insert("version_marks", rows)
+
+
+def last_truncate(server: Server, physical: str) -> tuple[int, int]:
+    """Its epoch and lsn, or zeros."""
+    epoch, lsn = server.value(
+        f"SELECT max((epoch, lsn)) FROM {server.cdc}.truncations WHERE physical = {literal(physical)}"
+    )
+    return epoch, lsn
 
 
 def moment(microseconds: int) -> str:

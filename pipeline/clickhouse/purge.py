@@ -2,7 +2,7 @@
 
 import logging
 
-from pipeline.clickhouse import catalog, conditions, dead_letters, tables, views
+from pipeline.clickhouse import catalog, conditions, dead_letters, ledger, tables, views
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifiers, literal
 from pipeline.config.settings import Config
@@ -44,9 +44,7 @@ def drop_retired(server: Server, table: str) -> None:
 def _purge(server: Server, config: Config, layout: Layout) -> None:
     rows, key = server.table(layout.physical), identifiers(layout.key)
     place = "(toUInt64(bitShiftRight(_version, 192)), _lsn)"
-    epoch, lsn = server.value(
-        f"SELECT max((epoch, lsn)) FROM {server.cdc}.truncations WHERE physical = {literal(layout.physical)}"
-    )
+    epoch, lsn = ledger.last_truncate(server, layout.physical)
     if lsn:
         _delete_any(server, rows, f"{place} < ({epoch}, {lsn})")
     # A moved row has served once the create that it waited for, or anything later, is stored.

@@ -30,10 +30,15 @@ def comments(server: Server, database: str, names: list[str]) -> dict[str, str]:
     return {row["name"]: row["comment"].removeprefix(OURS) for row in rows}
 
 
+def identity(server: Server, layout: Layout) -> str:
+    """That of the table of rows, by which the ledger knows it. Empty if there is no such table."""
+    return comments(server, server.cdc_database, [layout.physical]).get(layout.physical, "")
+
+
 def reconcile(server: Server, layout: Layout) -> str:
     """Creates and widens what is needed, and returns the identity of the table of rows."""
     names = family(layout)
-    types = {column.physical: layout.clickhouse_type(column) for column in layout.columns}
+    types = layout.clickhouse_types()
     existing = comments(server, server.cdc_database, names)
     for name in names:
         if name not in existing:
@@ -57,6 +62,4 @@ def reconcile(server: Server, layout: Layout) -> str:
         ]
         if changes:
             server.run_file("columns.sql", name=server.table(name), changes=", ".join(changes))
-    return existing.get(layout.physical) or comments(server, server.cdc_database, names).get(
-        layout.physical, ""
-    )
+    return existing.get(layout.physical) or identity(server, layout)

@@ -1,6 +1,6 @@
 """An opened table: rows are written to it and looked up in it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -80,11 +80,11 @@ class Target:
 
     def selection(self) -> str:
         """What `read` expects a query to select, from a subquery named _row."""
-        types = self._transport_types()
-        columns = (
-            f"CAST(_row.{identifier(name)} AS {kind}) AS {identifier(name)}" for name, kind in types.items()
-        )
-        return f"{', '.join(columns)}, {_UNPACKED}, _lsn, _deleted"
+        return f"{self._as_sent(self._transport_types())}, {_UNPACKED}, _lsn, _deleted"
+
+    def key_selection(self) -> str:
+        """Like `selection`, for the key alone."""
+        return self._as_sent(self.layout.key)
 
     def among_given(self, columns: Sequence[str] = ()) -> str:
         """A condition: the row's key, or these physical columns, is among those given to `read`."""
@@ -92,7 +92,7 @@ class Target:
         return f"({identifiers(columns)}) IN (SELECT {self.given_values(columns)} FROM _given)"
 
     def given_values(self, columns: Sequence[str]) -> str:
-        types = {column.physical: self.layout.clickhouse_type(column) for column in self.layout.columns}
+        types = self.layout.clickhouse_types()
         return ", ".join(f"CAST(k{place} AS {types[name]})" for place, name in enumerate(columns))
 
     def given(self, rows: pa.Table, columns: Sequence[str]) -> tuple[pa.Table, str]:
@@ -102,13 +102,6 @@ class Target:
         renamed = rows.select(list(columns)).rename_columns(list(structure))
         return renamed, ", ".join(map(" ".join, structure.items()))
 
-    def key_selection(self) -> str:
-        """Like `selection`, for the key alone."""
-        types = self._transport_types()
-        return ", ".join(
-            f"CAST(_row.{identifier(n)} AS {types[n]}) AS {identifier(n)}" for n in self.layout.key
-        )
-
     def read(self, sql: str, keys: pa.Table | None = None, columns: Sequence[str] = ()) -> pa.Table:
         """Stored rows, in the form in which they were written."""
         given, structure = (None, "") if keys is None else self.given(keys, columns or self.layout.key)
@@ -117,11 +110,14 @@ class Target:
         arrays = {name: found[name].cast(schema.field(name).type) for name in found.column_names}
         return rows_of(schema, len(found), arrays)
 
+    def _as_sent(self, columns: Iterable[str]) -> str:
+        types = self._transport_types()
+        return ", ".join(f"CAST(_row.{identifier(n)} AS {types[n]}) AS {identifier(n)}" for n in columns)
+
     def _transport_types(self) -> dict[str, str]:
-        types = {column.physical: self.layout.clickhouse_type(column) for column in self.layout.columns}
         return {
             name: kind.replace("UUID", "String").replace("Time64(6)", "String")
-            for name, kind in types.items()
+            for name, kind in self.layout.clickhouse_types().items()
         }
 
 
@@ -145,10 +141,7 @@ def open_target(
         layout = configured(stored or new_layout(name, table), table, fingerprint(pseudonym))
         history = layout.history
         if stored and not create:
-            layout = stored
-            identity = tables.comments(server, server.cdc_database, [layout.physical]).get(
-                layout.physical, ""
-            )
+            layout, identity = stored, tables.identity(server, stored)
         elif layout != stored:
             catalog.add(server, layout)
             continue

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from pipeline.commands import options
+from pipeline.wording import counted
 
 _tables = click.option(
     "--table", "tables", multiple=True, help="Only this table. May be given several times."
@@ -64,7 +65,7 @@ def list_letters(config_path: Path, tables: tuple[str, ...], limit: int, as_json
         click.echo(f"{reason}: {EXPLANATIONS.get(reason, 'see this halt in the runbook')}")
     shown = f", {limit} shown" if len(letters) > limit else ""
     click.echo(
-        f"{len(letters):,} dead letters{shown}."
+        f"{counted(len(letters), 'dead letter')}{shown}."
         + (" After a fix, run `brew-cdc dlq retry`." if letters else "")
     )
 
@@ -91,7 +92,9 @@ def retry(config_path: Path, tables: tuple[str, ...], as_json: bool, dry_run: bo
     context = Context(load_config(config_path))
     counts = {table: len(retry.open_letters(context, table)) for table in tables or context.config.tables}
     if dry_run:
-        click.echo(json.dumps(counts) if as_json else f"Would read {sum(counts.values()):,} events again.")
+        click.echo(
+            json.dumps(counts) if as_json else f"Would read {counted(sum(counts.values()), 'event')} again."
+        )
         return
     outcomes = {table: retry.retry(context, table) for table, count in counts.items() if count}
     lines = [
@@ -130,8 +133,8 @@ def discard(config_path: Path, tables: tuple[str, ...], dry_run: bool, yes: bool
     count = sum(map(len, letters.values()))
     if count and not dry_run:
         if not yes:
-            click.confirm(f"Give up {count:,} dead letters?", abort=True, err=True)
+            click.confirm(f"Give up {counted(count, 'dead letter')}?", abort=True, err=True)
         for table, own in letters.items():
             if own and (live := catalog.load(context.server, table).live):
                 dead_letters.remove(context.server, live, own)
-    click.echo(f"{'Would discard' if dry_run else 'Discarded'} {count:,} dead letters.")
+    click.echo(f"{'Would discard' if dry_run else 'Discarded'} {counted(count, 'dead letter')}.")

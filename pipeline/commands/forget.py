@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from pipeline.commands import options
+from pipeline.wording import counted
 
 _file = click.Path(dir_okay=False, path_type=Path)
 
@@ -56,7 +57,11 @@ def command(
     config = load_config(config_path)
     server = Server(config.clickhouse)
     if export_to:
-        done = "Would write the list" if dry_run else f"Wrote {transfer.export(server, export_to):,} tags"
+        done = (
+            "Would write the list"
+            if dry_run
+            else f"Wrote {counted(transfer.export(server, export_to), 'tag')}"
+        )
         click.echo(f"{done} to {export_to}. Guard it like the secret.")
         return
     exported = transfer.read(import_from) if import_from else None

@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from pipeline.commands import options
+from pipeline.wording import counted
 
 
 @click.command("load")
@@ -52,6 +53,7 @@ def command(rows: int, rate: float | None, config_path: Path, dry_run: bool, as_
         ("Would insert", "update", "delete") if dry_run else ("Inserted", "updated", "deleted")
     )
     click.echo(
-        f"{insert} {rows:,} customers (ids {done.first_id} to {done.first_id + rows - 1}), "
-        f"{update} {done.updated:,} and {delete} {done.deleted:,}, with {count_changes(rows):,} outbox rows."
+        f"{insert} {counted(rows, 'customer')} (ids {done.first_id} to {done.first_id + rows - 1}), "
+        f"{update} {done.updated:,} and {delete} {done.deleted:,}, with "
+        f"{counted(count_changes(rows), 'outbox row')}."
     )

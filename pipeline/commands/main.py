@@ -7,7 +7,7 @@ import sys
 import click
 
 from pipeline import commands
-from pipeline.errors import Problem, without_message
+from pipeline.errors import Problem, internal_error
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -37,5 +37,5 @@ def main() -> None:
         click.echo(f"brew-cdc: {problem}", err=True)
         sys.exit(problem.exit_code)
     except Exception as error:
-        click.echo(f"brew-cdc: internal error: {without_message(error)}. Please report it.", err=True)
+        click.echo(f"brew-cdc: {internal_error(error)}", err=True)
         sys.exit(3)

@@ -3,6 +3,7 @@ from pathlib import Path
 import click
 
 from pipeline.commands import options
+from pipeline.wording import counted
 
 
 @click.command("rebuild")
@@ -38,7 +39,7 @@ def command(table: str, config_path: Path, snapshot: bool, force: bool, dry_run:
     rebuild = Rebuild(Context(config), table, snapshot, force)
     layout, offsets = rebuild.plan()
     view = f"{config.clickhouse.database}.{table}"
-    source = "a new snapshot" if snapshot else f"{offsets:,} events"
+    source = "a new snapshot" if snapshot else counted(offsets, "event")
     loss = " Its history will begin with the snapshot." if snapshot and layout.history else ""
     summary = f"fill {layout.physical} from {source}, point {view} at it, and drop the old table.{loss}"
     if dry_run:

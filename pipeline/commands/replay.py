@@ -4,6 +4,7 @@ from pathlib import Path
 import click
 
 from pipeline.commands import options
+from pipeline.wording import counted
 
 
 @click.command("replay")
@@ -40,7 +41,7 @@ def command(
         replay.refuse_active_workers(context)
         if skipped and not yes:
             click.confirm(
-                f"This passes over {skipped:,} events that were never applied. Go on?", abort=True, err=True
+                f"This passes over {counted(skipped, 'unapplied event')}. Go on?", abort=True, err=True
             )
         replay.reset_group(context, moves)
     partitions = [
@@ -58,7 +59,9 @@ def command(
             json.dumps({"events": events, "skipped": skipped, "dry_run": dry_run, "partitions": partitions})
         )
         return
-    for each in partitions:
-        click.echo("{table}: {topic}[{partition}] from offset {offset}, {events:,} events".format(**each))
+    for move in moves:
+        click.echo(
+            f"{move.table}: {move.partition} from offset {move.offset}, {counted(move.events, 'event')}"
+        )
     done = "A reset would replay" if dry_run else "The group is reset. Start the workers to replay"
-    click.echo(f"{done} {events:,} events{f', and skip {skipped:,}' if skipped else ''}.")
+    click.echo(f"{done} {counted(events, 'event')}{f', and skip {skipped:,}' if skipped else ''}.")

@@ -41,9 +41,7 @@ def command(config_path: Path, moment: str | None, dry_run: bool) -> None:
         migrate(context.server)
         replay.declare_restore(context, moves)
     for move in moves:
-        where = f"{move.partition.topic}[{move.partition.number}]"
-        click.echo(
-            f"{move.table}: {where} {'would be' if dry_run else 'is'} the new source's from offset {move.offset}"
-        )
+        verb = "would be" if dry_run else "is"
+        click.echo(f"{move.table}: {move.partition} {verb} the new source's from offset {move.offset}")
     if not dry_run:
         click.echo("Start the connector and the workers. Then run `brew-cdc verify --repair`.")

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from pipeline.commands import options
+from pipeline.wording import counted
 
 
 @click.command("verify")
@@ -84,7 +85,7 @@ def command(
 
     def may_repair(report: Report) -> bool:
         found, agreed = report.findings, repair and yes
-        work = f"write {found.missing + found.different:,} rows and delete {found.extra:,}"
+        work = f"write {counted(found.missing + found.different, 'row')} and delete {found.extra:,}"
         if repair and dry_run:
             found.notes.append(f"A repair would {work}.")
             return False

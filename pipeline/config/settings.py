@@ -261,6 +261,13 @@ class Config(Section):
             raise BadUsage(f"The config has no table {name!r}. It has: {', '.join(self.tables) or 'none'}.")
         return self.tables[name]
 
+    def owner(self, topic: str) -> str | None:
+        """The table that reads it."""
+        return next((name for name, table in self.tables.items() if table.reads(topic)), None)
+
+    def follows(self, topic: str) -> bool:
+        return topic == self.heartbeat_topic or self.owner(topic) is not None
+
     @property
     def topic_prefix(self) -> str:
         """Debezium's topic.prefix: as configured, else what stands before the first topic's schema and table."""

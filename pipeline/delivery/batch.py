@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from confluent_kafka import Message
 
 from pipeline.delivery.reader import Run
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 
 @dataclass(eq=False)

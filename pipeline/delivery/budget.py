@@ -7,8 +7,8 @@ from pipeline.clickhouse.dead_letters import DeadLetter
 from pipeline.config.settings import LimitSettings
 from pipeline.errors import Halt, Unusable
 from pipeline.events.changes import Stop
+from pipeline.events.partition import Partition
 from pipeline.rows.layout import Layout
-from pipeline.rows.transform import Partition
 
 BUDGET_SPENT = "dead-letter-budget"
 _WINDOW = 100_000  # the share is that of about this many recent records
@@ -64,4 +64,4 @@ class Budget:
         return added, mended
 
     def _of(self, partition: Partition) -> dict[int, DeadLetter]:
-        return self._open.setdefault((partition.topic_id, partition.number), {})
+        return self._open.setdefault(partition.by_id, {})

@@ -7,8 +7,8 @@ from pipeline.config.settings import Config
 from pipeline.delivery.kafka import Cluster
 from pipeline.errors import Problem
 from pipeline.events.avro import Writers
+from pipeline.events.partition import Partition
 from pipeline.events.registry import Registry
-from pipeline.rows.transform import Partition
 
 
 class Context:

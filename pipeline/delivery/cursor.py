@@ -15,7 +15,7 @@ from pipeline.clickhouse.target import Target
 from pipeline.delivery.kafka import Cluster, Commit
 from pipeline.errors import Halt
 from pipeline.events.order import Mark, Order
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +58,11 @@ def open_cursors(
     }
     cursors = {}
     for partition in partitions:
-        known = progress.get((partition.topic_id, partition.number))
+        known = progress.get(partition.by_id)
         cursor = _open(target, book, partition, cluster.offsets(partition), commits.get(partition), known)
         # New records soon hide that the partition was cut short, so only a reset ends this halt.
         if known and cursor.pass_ == known.last_pass:
-            cursor.halt = rewound.get((partition.topic, partition.number), cursor.halt)
+            cursor.halt = rewound.get(partition.by_name, cursor.halt)
         cursors[partition] = cursor
     starts = {partition: cursor.stored for partition, cursor in cursors.items()}
     for partition, marks in load_marks(target, starts).items():
@@ -76,7 +76,7 @@ def load_marks(target: Target, starts: dict[Partition, int]) -> dict[Partition, 
     epochs = ledger.epochs(server, table)
     first_marks = []
     for partition in starts:
-        if (partition.topic_id, partition.number) not in epochs:
+        if partition.by_id not in epochs:
             siblings = [epoch for (topic_id, _), epoch in epochs.items() if topic_id == partition.topic_id]
             first_marks.append(
                 (partition, Mark(0, max(siblings, default=max(epochs.values(), default=-1) + 1), 0))
@@ -90,8 +90,8 @@ def load_marks(target: Target, starts: dict[Partition, int]) -> dict[Partition, 
             )
             _give_notice(target, conditions.WHOLE_TABLE, "topic-recreated", cause)
     ledger.add_marks(server, table, first_marks)
-    marks = ledger.marks_from(server, table, {(p.topic_id, p.number): offset for p, offset in starts.items()})
-    return {partition: marks[partition.topic_id, partition.number] for partition in starts}
+    marks = ledger.marks_from(server, table, {p.by_id: offset for p, offset in starts.items()})
+    return {partition: marks[partition.by_id] for partition in starts}
 
 
 def _give_notice(target: Target, place: tuple[str, int], kind: str, cause: str) -> None:
@@ -109,10 +109,10 @@ def _open(
     commit: Commit | None,
     known: Progress | None,
 ) -> Cursor:
-    table, where = target.layout.table, f"{partition.topic}[{partition.number}]"
+    table = target.layout.table
     reset = commit is not None and not commit.metadata.startswith(MARKER)
     # A table rebuilt from a snapshot has nothing to learn from what came before it.
-    beginning = target.layout.starts.get(f"{partition.topic_id}/{partition.number}", 0)
+    beginning = target.layout.starts.get(partition.in_catalog, 0)
     done = known.furthest + 1 if known else beginning
     pass_ = known.last_pass + reset if known else 1
     if commit and reset:
@@ -124,31 +124,37 @@ def _open(
         partition, pass_, start, start, order, in_ledger=bool(known) and not reset, end=retained.stop
     )
     if start < retained.start and done < retained.start:
-        lost = f"Offsets {max(start, done)} to {retained.start - 1} of {where} expired before they were read."
+        lost = f"Offsets {max(start, done)} to {retained.start - 1} of {partition} expired before they were read."
         cure = (
             f"Run `brew-cdc rebuild {table} --snapshot`. Or go on without them: stop the workers, run "
             f"`brew-cdc replay --from earliest --table {table}`, and later `brew-cdc verify --repair`."
         )
         cursor.halt = Halt("offsets-lost", lost, cure)
     elif start > retained.stop:
-        cause = f"{where} ends at offset {retained.stop}, and the ledger at {start}: Kafka has lost records."
+        cause = (
+            f"{partition} ends at offset {retained.stop}, and the ledger at {start}: Kafka has lost records."
+        )
         cure = f"Stop the workers, run `brew-cdc replay --from earliest --table {table}`, then `brew-cdc verify`."
         cursor.halt = Halt(REWOUND, cause, cure)
     elif (start := max(start, retained.start)) > min(done, cursor.stored):
         skipped = range(min(done, cursor.stored), start)
         why = "had expired" if start == retained.start else "were skipped by a reset of the group"
-        cause = f"The copy may be incomplete: offsets {skipped.start} to {start - 1} of {where} {why}."
-        _give_notice(target, (partition.topic, partition.number), "incomplete", cause)
+        cause = f"The copy may be incomplete: offsets {skipped.start} to {start - 1} of {partition} {why}."
+        _give_notice(target, partition.by_name, "incomplete", cause)
         book.add([book.row(partition, pass_, skipped, outcome="skipped")])
         cursor.prepared, cursor.stored, cursor.in_ledger = start, start, True
     elif reset:
-        log.info("%s: replaying %s from offset %d", table, where, start)
+        log.info("%s: replaying %s from offset %d", table, partition, start)
     cursor.read = cursor.stored
     if commit and not reset:
         cursor.committed = commit.offset
         if known and commit.offset < start:
             metrics.REDELIVERIES.labels(table).inc(start - commit.offset)
-            log.info("%s: the ledger covers offsets %d to %d of %s", table, commit.offset, start - 1, where)
+            log.info(
+                "%s: the ledger covers offsets %d to %d of %s", table, commit.offset, start - 1, partition
+            )
         elif commit.offset > start:
-            log.warning("%s: the ledger is behind the group; reading %s again from %d", table, where, start)
+            log.warning(
+                "%s: the ledger is behind the group; reading %s again from %d", table, partition, start
+            )
     return cursor

@@ -8,7 +8,7 @@ from pipeline.delivery.batch import Batch
 from pipeline.delivery.cursor import Cursor
 from pipeline.delivery.lane import Lane, Opening, Work
 from pipeline.delivery.reader import Reader, Run
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 _IN_FLIGHT = 2  # one batch is decoded while the last is written
 _BATCHES_IN_MEMORY = 4  # of full size, for all tables together

@@ -9,7 +9,7 @@ from pipeline.delivery.cursor import Cursor
 from pipeline.delivery.reader import Reader
 from pipeline.errors import Unusable
 from pipeline.events.decode import Decoder
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 
 class Heartbeats:

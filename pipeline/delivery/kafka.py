@@ -15,11 +15,11 @@ from confluent_kafka import (
     TopicCollection,
     TopicPartition,
 )
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, ClusterMetadata  # type: ignore[attr-defined]
 
 from pipeline.config.settings import FIXED_KAFKA_OPTIONS, KafkaSettings
 from pipeline.errors import BadUsage, Fatal, Problem, Unavailable
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 TIMEOUT = 10
 
@@ -80,6 +80,11 @@ def assignment(partition: Partition, offset: int = -1001) -> TopicPartition:
     return TopicPartition(partition.topic, partition.number, offset)
 
 
+def is_embedded(metadata: ClusterMetadata) -> bool:
+    """librdkafka's own broker describes neither topics nor groups."""
+    return (metadata.cluster_id or "").startswith("mockCluster")
+
+
 class Cluster:
     def __init__(self, settings: KafkaSettings) -> None:
         self.settings = settings
@@ -100,7 +105,7 @@ class Cluster:
             sizes = {
                 name: len(topic.partitions) for name, topic in sorted(metadata.topics.items()) if wanted(name)
             }
-            ids = self._topic_ids([name for name, size in sizes.items() if size], metadata.cluster_id or "")
+            ids = self._topic_ids([name for name, size in sizes.items() if size], metadata)
         return [
             Partition(name, ids[name], number, sizes[name]) for name in ids for number in range(sizes[name])
         ]
@@ -185,16 +190,14 @@ class Cluster:
     def _note(self, error: KafkaError) -> None:
         self._denied = self._denied or denial(error, self.settings)
 
-    def _topic_ids(self, names: list[str], cluster_id: str) -> dict[str, str]:
+    def _topic_ids(self, names: list[str], metadata: ClusterMetadata) -> dict[str, str]:
         """A topic that is deleted and made again has another id. Where there are none, the cluster's stands in."""
         ids = dict.fromkeys(names, _NO_TOPIC_ID)
-        if names and not cluster_id.startswith(
-            "mockCluster"
-        ):  # librdkafka's own broker cannot describe topics
+        if names and not is_embedded(metadata):
             answers = self.admin.describe_topics(TopicCollection(names), request_timeout=TIMEOUT)
             ids = {name: str(answers[name].result().topic_id) for name in names}
         return {
-            name: hashlib.sha256(f"{cluster_id}/{name}".encode()).hexdigest()[:22]
+            name: hashlib.sha256(f"{metadata.cluster_id or ''}/{name}".encode()).hexdigest()[:22]
             if found == _NO_TOPIC_ID
             else found
             for name, found in ids.items()

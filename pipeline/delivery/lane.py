@@ -18,8 +18,9 @@ from pipeline.delivery.cursor import REWOUND, Cursor
 from pipeline.delivery.member import Share
 from pipeline.delivery.session import Prepared, Session
 from pipeline.delivery.throttle import Throttle
-from pipeline.errors import Fatal, Halt, Unavailable, without_message
-from pipeline.rows.transform import Evolved, Partition
+from pipeline.errors import Fatal, Halt, Unavailable, internal_error
+from pipeline.events.partition import Partition
+from pipeline.rows.transform import Evolved
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Opening:
     @property
     def halts(self) -> dict[tuple[str, int], Halt]:
         whole = self.halted_at or ({conditions.WHOLE_TABLE: self.halt} if self.halt else {})
-        return whole | {(c.partition.topic, c.partition.number): c.halt for c in self.cursors if c.halt}
+        return whole | {c.partition.by_name: c.halt for c in self.cursors if c.halt}
 
 
 @dataclass(eq=False)
@@ -99,9 +100,7 @@ class Lane:
                     context.config, target, context.writers, context.cluster, partitions, commits
                 )
                 # A hole on one partition makes the others' rows no more use than its own.
-                opening.halted_at = {
-                    (p.topic, p.number): c.halt for p, c in session.cursors.items() if c.halt
-                }
+                opening.halted_at = {p.by_name: c.halt for p, c in session.cursors.items() if c.halt}
                 if opening.halted_at:
                     raise next(iter(opening.halted_at.values()))
                 opening.session = session
@@ -167,7 +166,7 @@ class Lane:
         if not opening.partitions:  # a worker with no share of the table cannot tell
             return
         known = (self._context.partitions or {}).get(self.name, [])
-        of_others = {(each.topic, each.number) for each in known if each not in opening.partitions}
+        of_others = {each.by_name for each in known if each not in opening.partitions}
         standing = {(*place, halt.kind) for place, halt in opening.halts.items()}
         # While another halt keeps the partitions from being looked at, theirs may well stand too.
         unseen = opening.halt and not opening.halted_at
@@ -220,7 +219,7 @@ class Lane:
             self.end(opening)
         except Exception as error:
             self._crashes += 1
-            cause = f"Internal error: {without_message(error)}."
-            if self._crashes >= _CRASHES_BEFORE_HALT:
-                self._pending_halt = Halt("internal-error", cause, "Nothing is lost. Please report it.")
-            self.retry_later(opening, cause)
+            bug = internal_error(error)
+            if self._crashes >= _CRASHES_BEFORE_HALT:  # of this table alone
+                self._pending_halt = Halt(bug.kind, bug.cause, bug.cure)
+            self.retry_later(opening, bug.cause)

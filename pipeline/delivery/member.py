@@ -10,6 +10,7 @@ from pipeline.config.settings import KafkaSettings
 from pipeline.delivery.cursor import Cursor
 from pipeline.delivery.kafka import denial, new_consumer
 from pipeline.errors import Fatal
+from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +80,9 @@ class Member:
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.assign([])
         self.share = Share(partitions)
-        log.info("This worker has %d partitions of group %s", len(partitions), self._settings.group)
+        log.info(
+            "This worker has %s of group %s", counted(len(partitions), "partition"), self._settings.group
+        )
 
     def _revoked(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         self._commit_and_wait()

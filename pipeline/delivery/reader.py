@@ -9,7 +9,7 @@ from confluent_kafka import KafkaError, Message, TopicPartition
 
 from pipeline.config.settings import KafkaSettings
 from pipeline.delivery.kafka import assignment, denial, new_consumer
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +44,11 @@ class Reader:
     def start(self, offsets: dict[Partition, int]) -> None:
         if offsets:
             self._consumer.incremental_assign([assignment(*each) for each in offsets.items()])
-            self._reading |= {(partition.topic, partition.number): partition for partition in offsets}
+            self._reading |= {partition.by_name: partition for partition in offsets}
 
     def stop(self, partitions: Iterable[Partition]) -> None:
         """What was fetched ahead for them is dropped."""
-        stopped = [p for p in partitions if self._reading.pop((p.topic, p.number), None)]
+        stopped = [p for p in partitions if self._reading.pop(p.by_name, None)]
         if stopped:
             self._consumer.incremental_unassign([assignment(partition) for partition in stopped])
 

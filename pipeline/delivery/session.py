@@ -25,7 +25,9 @@ from pipeline.delivery.store import Written, write
 from pipeline.errors import Halt
 from pipeline.events.avro import Writers
 from pipeline.events.changes import ChangeReader, Stop
-from pipeline.rows.transform import Partition, Result, Transformer
+from pipeline.events.partition import Partition
+from pipeline.rows.transform import Result, Transformer
+from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -176,16 +178,14 @@ class Session:
         if prepared.dead:
             first = prepared.dead[0]
             log.warning(
-                "%s: %d new dead letters, the first at %s[%d] offset %d: %s%s. See `brew-cdc dlq list`.",
-                *(self.table, len(prepared.dead), first.topic, first.partition, first.offset, first.reason),
+                "%s: %s, the first at %s[%d] offset %d: %s%s. See `brew-cdc dlq list`.",
+                *(self.table, counted(len(prepared.dead), "new dead letter")),
+                *(first.topic, first.partition, first.offset, first.reason),
                 f" in column {first.column!r}" if first.column else "",
             )
         if written.unknown_values:
-            log.warning(
-                "%s: %d unchanged TOAST values are not known, and are NULL",
-                self.table,
-                written.unknown_values,
-            )
+            unknown = counted(written.unknown_values, "unchanged TOAST value")
+            log.warning("%s: NULL stands for %s that could not be known", self.table, unknown)
         log.debug(
             "%s: stored %d records in %.0f ms", self.table, sum(prepared.records.values()), seconds * 1000
         )

@@ -7,9 +7,10 @@ import pyarrow.compute as pc
 
 from pipeline.clickhouse import ledger, suppressed, tables
 from pipeline.clickhouse.target import Target
+from pipeline.events.partition import Partition
 from pipeline.rows import toast
 from pipeline.rows.collapse import collapse
-from pipeline.rows.transform import Partition, Result, count_ops
+from pipeline.rows.transform import Result, count_ops
 
 
 class Written(NamedTuple):

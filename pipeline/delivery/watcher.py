@@ -17,8 +17,8 @@ from pipeline.delivery.context import Context
 from pipeline.delivery.heartbeats import Heartbeats
 from pipeline.delivery.lane import Lane, Opening
 from pipeline.delivery.member import Member
-from pipeline.errors import Fatal, Halt, Problem, Unavailable, without_message
-from pipeline.rows.transform import Partition
+from pipeline.errors import Fatal, Halt, Problem, Unavailable, internal_error
+from pipeline.events.partition import Partition
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +56,7 @@ class Watcher:
         except Problem as problem:
             self._context.fail(problem)
         except BaseException as error:
-            self._context.fail(
-                Fatal("internal-error", f"Internal error: {without_message(error)}.", "Please report it.")
-            )
+            self._context.fail(internal_error(error))
 
     def _watch(self) -> None:
         wake = self._context.wake_watcher
@@ -92,16 +90,10 @@ class Watcher:
 
     def _find_topics(self) -> None:
         config = self._context.config
-        found = self._context.cluster.partitions(
-            lambda topic: (
-                topic == config.heartbeat_topic or any(t.reads(topic) for t in config.tables.values())
-            )
-        )
+        found = self._context.cluster.partitions(config.follows)
         by_table: dict[str, list[Partition]] = {name: [] for name in config.tables}
         for partition in found:
-            if owner := next(
-                (name for name, table in config.tables.items() if table.reads(partition.topic)), None
-            ):
+            if owner := config.owner(partition.topic):
                 by_table[owner].append(partition)
         absent = {name for name, partitions in by_table.items() if not partitions}
         for name in sorted(absent - self._absent):
@@ -120,7 +112,7 @@ class Watcher:
             if lane.due and not context.failure:
                 share = self._member.share
                 partitions = (context.partitions or {}).get(lane.name, [])
-                lane.open(share, [each for each in partitions if (each.topic, each.number) in share.places])
+                lane.open(share, [each for each in partitions if each.by_name in share.places])
 
     def _end_stale_openings(self) -> None:
         """A table with no traffic has no insert to tell it of a rebuild, a DROP or a restore."""

@@ -13,7 +13,7 @@ from pipeline.delivery.lane import Lane, Opening, Work
 from pipeline.delivery.member import Member
 from pipeline.delivery.reader import Reader
 from pipeline.delivery.watcher import Watcher
-from pipeline.errors import BadUsage, Fatal, Problem, Unavailable, without_message
+from pipeline.errors import BadUsage, Problem, Unavailable, internal_error
 
 log = logging.getLogger(__name__)
 
@@ -65,9 +65,7 @@ class Worker:
         except Problem as problem:
             self.context.fail(problem)
         except Exception as error:
-            self.context.fail(
-                Fatal("internal-error", f"Internal error: {without_message(error)}.", "Please report it.")
-            )
+            self.context.fail(internal_error(error))
         return []
 
     def close(self) -> int:
@@ -94,7 +92,7 @@ class Worker:
 
     def _is_current(self, lane: Lane, opening: Opening) -> bool:
         share, known = self._member.share, (self.context.partitions or {}).get(lane.name, [])
-        mine = [partition for partition in known if (partition.topic, partition.number) in share.places]
+        mine = [partition for partition in known if partition.by_name in share.places]
         return opening.partitions == mine and (opening.share is share or not mine)
 
     def _is_idle(self) -> bool:

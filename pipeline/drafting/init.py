@@ -112,11 +112,10 @@ def from_topics(file: ConfigFile, topics: tuple[str, ...]) -> Outcome:
     text, config = file.start(topics[0].split(".")[0], topics[0].rsplit(".", 2)[0])
     samples = {topic: TopicSample(config, topic) for topic in topics}
     for topic, sample in samples.items():
-        reader = next((item for item in config.tables.items() if item[1].reads(topic)), None)
         taken = [table.source_table(name) for name, table in config.tables.items()]
         taken += [other.relation.source for other in samples.values() if other is not sample]
-        if reader:
-            sample.relation.source = reader[1].source_table(reader[0])
+        if owner := config.owner(topic):
+            sample.relation.source = config.tables[owner].source_table(owner)
         elif sample.relation.source in taken:  # a table of that name, but another source's
             sample.relation.source = (topic.replace(".", "_"), sample.relation.source[1])
     by_source = {sample.relation.source: sample for sample in samples.values()}
@@ -124,10 +123,8 @@ def from_topics(file: ConfigFile, topics: tuple[str, ...]) -> Outcome:
     drafter = Drafter(config, relations, lambda relation, name: by_source[relation.source].values(name))
     for topic, sample in samples.items():
         drafter.add(sample.relation, topic)
-    drafts, warnings = (
-        drafter.finish(),
-        ["Events do not show foreign keys: add `ties`, and give both ends one rule."],
-    )
+    drafts = drafter.finish()
+    warnings = ["Events do not show foreign keys: add `ties`, and give both ends one rule."]
     for draft in drafts:
         if by_source[draft.relation.source].guessed:
             draft.notes.append(NO_SCHEMA)

@@ -11,7 +11,7 @@ from typing import Self
 
 import urllib3
 
-from pipeline.embedded.processes import Child, free_port
+from pipeline.embedded.processes import Child, Restartable, free_port
 from pipeline.errors import BadUsage, Unavailable
 
 _START_SECONDS = 90
@@ -52,8 +52,8 @@ def require_chdb() -> None:
         )
 
 
-class EmbeddedClickHouse:
-    """Keeps its data in `directory`. After `stop` or `kill`, `start` resumes on the same port and data.
+class EmbeddedClickHouse(Restartable):
+    """Keeps its data in `directory`.
 
     `server_xml` is more elements for `<clickhouse>` in the server's config, `users_xml` for `<users>`,
     and `profiles_xml` for `<profiles>`.
@@ -77,16 +77,9 @@ class EmbeddedClickHouse:
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = self.directory / "server.log"
-        self._process: Child | None = None
-
-    @property
-    def pid(self) -> int:
-        assert self._process, "the server is not started"
-        return self._process.pid
 
     def start(self) -> None:
-        """Returns once the server answers. Does nothing if it is running."""
-        if self._process and self._process.poll() is None:
+        if self.running:
             return
         self.stop()
         require_chdb()
@@ -104,17 +97,6 @@ class EmbeddedClickHouse:
         except BaseException:
             self.kill()
             raise
-
-    def stop(self) -> None:
-        if self._process:
-            self._process.stop()
-            self._process = None
-
-    def kill(self) -> None:
-        """A crash: SIGKILL."""
-        if self._process:
-            self._process.kill()
-        self.stop()
 
     def __enter__(self) -> Self:
         self.start()

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from os import PathLike
 from typing import Any
@@ -53,3 +54,41 @@ class Child(subprocess.Popen[Any]):
     def __exit__(self, *details: Any) -> None:
         self.stop()
         super().__exit__(*details)
+
+
+class Restartable(ABC):
+    """A server in a child process. After `stop` or `kill`, `start` resumes on the same port and data."""
+
+    _process: Child | None = None
+
+    @abstractmethod
+    def start(self) -> None:
+        """Returns once the server answers. Does nothing if it is running."""
+
+    @property
+    def running(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
+    @property
+    def pid(self) -> int:
+        assert self._process, "the server is not started"
+        return self._process.pid
+
+    def stop(self) -> None:
+        """An orderly shutdown."""
+        self._release()
+
+    def kill(self) -> None:
+        """A crash."""
+        if self._process:
+            self._process.kill()
+        self._release()
+
+    def restart(self) -> None:
+        self.stop()
+        self.start()
+
+    def _release(self) -> None:
+        if self._process:
+            self._process.stop()
+            self._process = None

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from pipeline.config.settings import Config
+from pipeline.wording import counted
 
 
 def receipt(config: Config, removed: dict[str, int], warnings: set[str], *, dry_run: bool) -> dict[str, Any]:
@@ -29,10 +30,7 @@ def as_lines(made: dict[str, Any]) -> list[str]:
     verb = "Would erase" if made["dry_run"] else "Erased"
     return [
         f"{verb} from {made['database']} at {made['at']}, with all history:",
-        *(
-            f"  {table}: {count:,} {'row' if count == 1 else 'rows'}"
-            for table, count in made["removed"].items()
-        ),
+        *(f"  {table}: {counted(count, 'row')}" for table, count in made["removed"].items()),
         *(f"Warning: {warning}" for warning in made["warnings"]),
         "No replay, retry, rebuild or repair will bring them back. What remains elsewhere:",
         *(f"  {place}: {what}" for place, what in made["remains"].items()),

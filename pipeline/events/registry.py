@@ -6,18 +6,13 @@ import urllib3
 
 from pipeline.config.settings import RegistrySettings
 from pipeline.errors import Halt, Unavailable
+from pipeline.http_client import http_client
 
 
 class Registry:
     def __init__(self, settings: RegistrySettings) -> None:
         self.url = settings.url
-        login = f"{settings.user}:{settings.password.get_secret_value()}" if settings.user else None
-        self._http = urllib3.PoolManager(
-            headers=urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"),
-            ca_certs=settings.ca_file and str(settings.ca_file),
-            timeout=10,
-            retries=False,
-        )
+        self._http = http_client(settings, timeout=10, retries=False)
 
     def schema(self, schema_id: int) -> str | None:
         """The writer's schema, or None if the registry has none by that id."""

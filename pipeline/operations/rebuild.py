@@ -15,11 +15,11 @@ from pipeline.clickhouse.target import open_target
 from pipeline.delivery.context import Context
 from pipeline.erasure.forget import sweep
 from pipeline.errors import BadUsage, Halt
+from pipeline.events.partition import Partition
 from pipeline.operations.shadow import Shadow
 from pipeline.operations.snapshot import Snapshot
 from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
 from pipeline.rows.layout import Layout, configured, new_layout
-from pipeline.rows.transform import Partition
 
 Report = Callable[[str, int, int], None]  # the phase, offsets done, and offsets in all
 
@@ -60,14 +60,14 @@ class Rebuild:
                 f"{settings.stream} no longer holds every row: {lacks}.",
                 f"Run `brew-cdc rebuild {self.table} --snapshot`. Or, to do with what it holds, add --force.",
             )
-        starts = {_name(p): kept.stop if self.snapshot else kept.start for p, kept in retained.items()}
+        starts = {p.in_catalog: kept.stop if self.snapshot else kept.start for p, kept in retained.items()}
         shadow = generations.shadow
         if shadow is None or not self._can_resume(shadow, secret, retained):
             fresh = new_layout(self.table, settings, generations.layouts[-1].generation + 1)
             if generations.live.stream == settings.stream:
                 fresh = replace(fresh, wrapped=generations.live.wrapped, unwrapped=generations.live.unwrapped)
             shadow = configured(replace(fresh, starts=starts, from_snapshot=self.snapshot), settings, secret)
-        return shadow, sum(kept.stop - shadow.starts.get(_name(p), 0) for p, kept in retained.items())
+        return shadow, sum(kept.stop - shadow.starts.get(p.in_catalog, 0) for p, kept in retained.items())
 
     def run(self, layout: Layout, report: Report) -> Layout:
         server = self.context.server
@@ -98,7 +98,9 @@ class Rebuild:
             if left is not None:
                 session = shadow.session
                 starts = session.target.layout.starts
-                done = sum(cursor.stored - starts.get(_name(p), 0) for p, cursor in session.cursors.items())
+                done = sum(
+                    cursor.stored - starts.get(p.in_catalog, 0) for p, cursor in session.cursors.items()
+                )
                 report(phase, done, done + left)
 
     def _swap(self, shadow: Shadow, report: Report) -> None:
@@ -138,10 +140,10 @@ class Rebuild:
 
     def _is_behind(self, shadow: Shadow, live: Layout) -> bool:
         server = self.context.server
-        live_id = tables.comments(server, server.cdc_database, [live.physical]).get(live.physical, "")
+        live_id = tables.identity(server, live)
         progress = ledger.Ledger(server, self.context.config.kafka.group, self.table, live_id).progress()
         return any(
-            (known := progress.get((p.topic_id, p.number))) and known.furthest >= cursor.stored
+            (known := progress.get(p.by_id)) and known.furthest >= cursor.stored
             for p, cursor in shadow.session.cursors.items()
         )
 
@@ -157,13 +159,11 @@ class Rebuild:
             same_rules = configured(shadow, settings, secret) == shadow
         except Halt:
             return False
-        identity = tables.comments(context.server, context.server.cdc_database, [shadow.physical]).get(
-            shadow.physical, ""
-        )
+        identity = tables.identity(context.server, shadow)
         progress = ledger.Ledger(context.server, context.config.kafka.group, self.table, identity).progress()
         for partition, kept in retained.items():
-            known = progress.get((partition.topic_id, partition.number))
-            if (known.next_offset if known else shadow.starts.get(_name(partition), -1)) < kept.start:
+            known = progress.get(partition.by_id)
+            if (known.next_offset if known else shadow.starts.get(partition.in_catalog, -1)) < kept.start:
                 return False
         # A dead letter may be mended by a setting that the layout does not hold.
         mendable = not self.force and dead_letters.load(context.server, shadow)
@@ -178,10 +178,8 @@ class Rebuild:
         same_source = live.stream == self.context.config.tables[self.table].stream
         if same_source and any(topic_id not in ids for topic_id, _ in ledger.epochs(server, self.table)):
             return "it was deleted and made again"
-        stored = tables.comments(server, server.cdc_database, [live.physical])
-        if stored and server.query(
-            f"SELECT 1 FROM {server.table(live.physical)} FINAL WHERE toUInt64(_version) > 0 LIMIT 1"
-        ):
+        repaired = f"SELECT 1 FROM {server.table(live.physical)} FINAL WHERE toUInt64(_version) > 0 LIMIT 1"
+        if tables.identity(server, live) and server.query(repaired):
             return "some rows came from `verify --repair`"
         return None
 
@@ -191,10 +189,6 @@ class Rebuild:
             for name in views.view_names(self.table, history=True)
             if name not in self.context.config.tables
         ]
-
-
-def _name(partition: Partition) -> str:
-    return f"{partition.topic_id}/{partition.number}"
 
 
 def _reasons(letters: list[dead_letters.DeadLetter]) -> str:

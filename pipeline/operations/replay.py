@@ -9,7 +9,8 @@ from pipeline.clickhouse.conditions import Condition
 from pipeline.delivery.context import Context
 from pipeline.errors import BadUsage
 from pipeline.events.order import Mark
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
+from pipeline.wording import counted
 
 _OFFSET = re.compile(r"(?:(?:([\w.-]+):)?(\d{1,9}):)?(\d{1,18})", re.ASCII)
 _FORMS = "earliest, a time such as 2026-01-31T12:00:00Z, an offset, or a list such as 0:1200,1:900"
@@ -43,8 +44,9 @@ def plan_moves(context: Context, tables: list[str], start: str) -> list[Move]:
     for partition, offset in _offsets(context, retained, start.strip()).items():
         kept = retained[partition]
         if not kept.start <= offset <= kept.stop:
-            where = f"{partition.topic}[{partition.number}]"
-            raise BadUsage(f"--from: {where} has the offsets {kept.start} to {kept.stop}, and not {offset}.")
+            raise BadUsage(
+                f"--from: {partition} has the offsets {kept.start} to {kept.stop}, and not {offset}."
+            )
         committed = commits[partition].offset if partition in commits else kept.start
         moves.append(Move(owners[partition], partition, offset, committed, kept.stop))
     return moves
@@ -53,7 +55,7 @@ def plan_moves(context: Context, tables: list[str], start: str) -> list[Move]:
 def refuse_active_workers(context: Context) -> None:
     if members := context.cluster.members():
         raise BadUsage(
-            f"Group {context.config.kafka.group} has {members} active workers. Stop them, then try again. "
+            f"Group {context.config.kafka.group} has {counted(members, 'active worker')}. Stop them, then try again. "
             "One that was killed counts until its session times out."
         )
 
@@ -71,7 +73,7 @@ def declare_restore(context: Context, moves: list[Move]) -> None:
         known = ledger.epochs(server, table)
         before = max(known.values(), default=0)
         marks = [(move.partition, Mark(move.offset, before + 1, 0)) for move in own]
-        unread = [m.partition for m in own if (m.partition.topic_id, m.partition.number) not in known]
+        unread = [m.partition for m in own if m.partition.by_id not in known]
         ledger.add_marks(server, table, marks + [(partition, Mark(0, before, 0)) for partition in unread])
         cause = "The source was restored. Rows that it has lost, or has gone back on, remain as they were."
         cure = "Run `brew-cdc verify --repair`."

@@ -18,7 +18,8 @@ from pipeline.delivery.store import write
 from pipeline.errors import Unusable
 from pipeline.events.changes import Stop
 from pipeline.events.order import Order
-from pipeline.rows.transform import Evolved, Partition
+from pipeline.events.partition import Partition
+from pipeline.rows.transform import Evolved
 
 EXPLANATIONS = {
     "malformed": "neither JSON nor Avro",
@@ -51,7 +52,7 @@ def open_letters(context: Context, table: str) -> list[DeadLetter]:
 def retry(context: Context, table: str) -> Counter[str]:
     """Counts the letters as applied, still unusable, or gone from Kafka."""
     outcome = Counter(applied=0, unusable=0, gone=0)
-    partitions = {(each.topic_id, each.number): each for each in context.partitions_of(table)}
+    partitions = {each.by_id: each for each in context.partitions_of(table)}
     for place, group in groupby(
         open_letters(context, table), lambda letter: (letter.topic_id, letter.partition)
     ):

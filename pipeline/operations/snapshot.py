@@ -8,7 +8,7 @@ from pipeline.delivery.context import Context
 from pipeline.delivery.reader import Reader
 from pipeline.errors import Halt, Unusable
 from pipeline.events.decode import Decoder
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 from pipeline.source import connectors
 from pipeline.source.connection import postgres_connection
 from pipeline.source.connector_settings import notification_topic

@@ -72,6 +72,10 @@ class Layout(Struct, frozen=True):
     def clickhouse_type(self, column: Column) -> str:
         return column.output_type.clickhouse(key=column.physical in self.key)
 
+    def clickhouse_types(self) -> dict[str, str]:
+        """By physical name."""
+        return {column.physical: self.clickhouse_type(column) for column in self.columns}
+
     def with_column(self, column: Column) -> "Layout":
         columns = {known.physical: known for known in self.columns} | {column.physical: column}
         return replace(self, columns=tuple(columns.values()))

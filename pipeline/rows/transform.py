@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -16,6 +16,7 @@ from pipeline.events.changes import NEW_KEY, UPSERTS, Change, ChangeReader, Stop
 from pipeline.events.envelope import Schema
 from pipeline.events.names import match_columns
 from pipeline.events.order import Order
+from pipeline.events.partition import Partition
 from pipeline.privacy.pseudonyms import fingerprint
 from pipeline.privacy.suppression import Entry
 from pipeline.rows.evolution import Shape, hints_at_new_type, learned
@@ -27,13 +28,6 @@ MAX_COLUMNS, MAX_NAME_LENGTH = 1600, 128
 _MAX_PLANS = 256
 
 ShapeKey = tuple[Schema | None, bool, tuple[str, ...]]
-
-
-class Partition(NamedTuple):
-    topic: str
-    topic_id: str
-    number: int
-    siblings: int  # how many partitions the topic has
 
 
 class Evolved(Exception):

@@ -10,6 +10,7 @@ import urllib3
 
 from pipeline.config.settings import ConnectSettings
 from pipeline.errors import BadUsage, Unavailable
+from pipeline.http_client import http_client
 from pipeline.source.connector_settings import Settings, masked
 
 
@@ -33,10 +34,8 @@ class Connect:
                 'This command needs Kafka Connect. Set connect.url, as in "http://localhost:8083".'
             )
         self.url = settings.url
-        login = f"{settings.user}:{settings.password.get_secret_value()}" if settings.user else None
-        self._http = urllib3.PoolManager(
-            headers=urllib3.make_headers(basic_auth=login, basic_auth_encoding="utf-8"),
-            ca_certs=settings.ca_file and str(settings.ca_file),
+        self._http = http_client(
+            settings,
             timeout=urllib3.Timeout(connect=5, read=timeout),
             # While it rebalances, Connect answers 409 or 500. Each request can be sent twice.
             retries=urllib3.Retry(

@@ -11,8 +11,8 @@ from pipeline.clickhouse.ledger import Ledger, Place, Progress
 from pipeline.clickhouse.server import Server
 from pipeline.config.settings import Config
 from pipeline.delivery.kafka import Cluster, Commit
+from pipeline.events.partition import Partition
 from pipeline.rows.layout import Layout
-from pipeline.rows.transform import Partition
 
 
 @dataclass
@@ -25,9 +25,9 @@ class StoredTable:
     conditions: list[Condition] = field(default_factory=list)
 
     def next_offset(self, partition: Partition) -> int:
-        if known := self.progress.get((partition.topic_id, partition.number)):
+        if known := self.progress.get(partition.by_id):
             return known.next_offset
-        return self.live.starts.get(f"{partition.topic_id}/{partition.number}", 0) if self.live else 0
+        return self.live.starts.get(partition.in_catalog, 0) if self.live else 0
 
 
 Stored = dict[str, StoredTable]

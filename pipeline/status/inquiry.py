@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from pipeline.errors import Problem, without_message
+from pipeline.errors import Problem, internal_error
 
 Answer = TypeVar("Answer")
 
@@ -47,6 +47,6 @@ class Inquiry(Generic[Answer]):
         except Problem as problem:
             self._failure = str(problem)
         except Exception as error:
-            self._failure = f"Internal error: {without_message(error)}. Please report it."
+            self._failure = str(internal_error(error))
         took = time.monotonic() - self._began
         self._due = self._began + min(max(5 * took, 0.5), took + 10)

@@ -9,8 +9,9 @@ from msgspec import Struct
 from pipeline.clickhouse.conditions import Condition
 from pipeline.config.settings import Config
 from pipeline.delivery.cursor import MARKER
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 from pipeline.status.facts import Stored, StoredTable, Streams
+from pipeline.wording import counted
 
 STALE_SECONDS = 90  # three heartbeats of a connector that brew-cdc made
 
@@ -239,7 +240,7 @@ def _summary(tables: list[TableStatus], troubles: list[str]) -> str:
         "dead letter": sum(table.dead_letters or 0 for table in tables),
         "notice": sum(len(table.notices) for table in tables),
     }
-    said = [f"{count:,} {what}{'s' * (count > 1)}" for what, count in extras.items() if count]
+    said = [counted(count, what) for what, count in extras.items() if count]
     if troubles:
         said.append("a server is in trouble")
     return "; ".join([summary, *said])

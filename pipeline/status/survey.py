@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from pipeline.config.settings import Config
 from pipeline.delivery.context import Context
 from pipeline.delivery.heartbeats import Heartbeats
-from pipeline.delivery.kafka import TIMEOUT, Cluster
+from pipeline.delivery.kafka import TIMEOUT, Cluster, is_embedded
 from pipeline.errors import BadUsage, Problem
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 from pipeline.source import connectors, replication
 from pipeline.source.connection import postgres_connection
 from pipeline.status.facts import Streams, latest_heartbeat, read_stored, read_streams
@@ -53,11 +53,7 @@ def survey(config: Config) -> Survey:
 def _ask_kafka(context: Context) -> tuple[Streams, int | None]:
     config = context.config
     with closing(context.cluster) as cluster:
-        found = cluster.partitions(
-            lambda topic: (
-                topic == config.heartbeat_topic or any(t.reads(topic) for t in config.tables.values())
-            )
-        )
+        found = cluster.partitions(config.follows)
         _read_heartbeat(context, [each for each in found if each.topic == config.heartbeat_topic])
         by_table = {name: [p for p in found if table.reads(p.topic)] for name, table in config.tables.items()}
         return read_streams(cluster, by_table), _workers(cluster)
@@ -75,8 +71,8 @@ def _read_heartbeat(context: Context, partitions: list[Partition]) -> None:
 def _workers(cluster: Cluster) -> int | None:
     with suppress(Problem):
         with cluster.asking() as consumer:
-            cluster_id = consumer.list_topics(timeout=TIMEOUT).cluster_id or ""
-        if not cluster_id.startswith("mockCluster"):  # the embedded broker cannot describe groups
+            metadata = consumer.list_topics(timeout=TIMEOUT)
+        if not is_embedded(metadata):
             return cluster.members()
     return None
 

@@ -132,7 +132,7 @@ class Changes:
 
     def _stream(self, message: Message) -> Stream:
         topic = message.topic() or ""
-        name = next((name for name, table in self._config.tables.items() if table.reads(topic)), None)
+        name = self._config.owner(topic)
         # With no config to say so, the EventRouter's header tells an outbox.
         outbox = name is None and "id" in dict(message.headers() or ())
         if (topic, outbox) not in self._streams:

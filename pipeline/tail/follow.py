@@ -10,7 +10,7 @@ from pipeline.config.settings import KafkaSettings
 from pipeline.delivery.kafka import Cluster
 from pipeline.delivery.reader import Reader
 from pipeline.errors import Halt, Unavailable
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
 
 Warn = Callable[[str], None]
 
@@ -87,14 +87,14 @@ class _Topics:
         return self._starts
 
     def skip_expired(self, partition: Partition) -> None:
-        where, start = f"{partition.topic}[{partition.number}]", self._cluster.offsets(partition).start
+        start = self._cluster.offsets(partition).start
         self._reader.stop([partition])
         if partition not in self._partitions():  # the topic was made anew, and `refresh` takes it up
             return
         if start <= self._starts[partition]:
-            cause = f"Kafka cannot deliver the next record of {where}."
+            cause = f"Kafka cannot deliver the next record of {partition}."
             raise Halt("offsets-lost", cause, "Run tail again without --from-beginning.")
-        self._warn(f"{where}: records expired before they were read. Going on from offset {start}.")
+        self._warn(f"{partition}: records expired before they were read. Going on from offset {start}.")
         self._read({partition: start})
 
     def _read(self, starts: dict[Partition, int]) -> None:

@@ -17,6 +17,7 @@ from pipeline.verify.report import Difference, Findings
 from pipeline.verify.source import PAGE_ROWS, Page, SourceTable
 from pipeline.verify.stored import StoredTable
 from pipeline.verify.worksheet import State, Worksheet
+from pipeline.wording import counted
 
 ROUNDS = 3
 
@@ -73,7 +74,7 @@ class Examination:
         try:
             for _ in range(ROUNDS):
                 if suspects := self.sheet.count("open"):
-                    self.progress(f"looking again at {suspects:,} rows", 0, None)
+                    self.progress(f"looking again at {counted(suspects, 'row')}", 0, None)
                     self._round()
             findings.changing = self.sheet.count("open")
         except Stalled as stalled:

@@ -13,7 +13,8 @@ from pipeline.clickhouse.target import Target
 from pipeline.config.settings import Config
 from pipeline.delivery.kafka import Cluster
 from pipeline.errors import BadUsage, Unavailable
-from pipeline.rows.transform import Partition
+from pipeline.events.partition import Partition
+from pipeline.wording import counted
 
 _POLL_SECONDS = 0.25
 _IN_FLIGHT_SECONDS = 1.5  # Debezium hands its queue to Kafka twice a second, and partitions keep no order
@@ -120,19 +121,19 @@ class Passage:
         while True:
             stored = {place: progress.next_offset for place, progress in ledger.progress().items()}
             behind = sum(
-                max(0, retained.stop - stored.get((partition.topic_id, partition.number), retained.start))
+                max(0, retained.stop - stored.get(partition.by_id, retained.start))
                 for partition, retained in ends.items()
             )
             if not behind:
                 return
-            waited = still.seconds(behind)
+            waited, events = still.seconds(behind), counted(behind, "event")
             if waited > min(_RESTART_SECONDS, self._patience):
                 if halts := [each for each in conditions.open_conditions(target.server, name) if each.halted]:
                     raise Stalled(f"The table is halted. {halts[0].cause} {halts[0].cure}")
                 if self._has_no_worker():
-                    raise Stalled(f"No worker is running, and {behind:,} events wait. Start `brew-cdc run`.")
+                    raise Stalled(f"No worker is running to read {events}. Start `brew-cdc run`.")
             if waited > self._patience:
-                raise Stalled(f"The worker is {behind:,} events behind, and does not advance. See its log.")
+                raise Stalled(f"The worker is {events} behind, and does not advance. See its log.")
             yield
 
     def _has_no_worker(self) -> bool:

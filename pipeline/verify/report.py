@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pipeline.wording import counted
+
 KINDS = ("missing", "extra", "different", "unusable")
 
 
@@ -60,16 +62,17 @@ class Report:
         if self.result in ("skipped", "failed"):
             yield f"{self.table}: {self.result}."
         else:
-            yield f"{self.table}: {self.result}. {', '.join([f'{found.rows:,} rows in Postgres', *counts])}."
+            read = f"{counted(found.rows, 'row')} in Postgres"
+            yield f"{self.table}: {self.result}. {', '.join([read, *counts])}."
         yield from (f"  {difference}" for difference in found.differences)
         if unlisted := found.repairable + found.unusable - len(found.differences):
             yield f"  ... and {unlisted:,} more"
         if found.unusable:
             yield "  An unusable row has a value that its rule or type refuses. See `brew-cdc dlq list`."
         if found.changing:
-            yield f"  {found.changing:,} rows changed too often to be compared."
+            yield f"  {counted(found.changing, 'row')} changed too often to be compared."
         if found.undecided:
-            yield f"  {found.undecided:,} rows differ, perhaps only by lag. {found.stalled}"
+            yield f"  {counted(found.undecided, 'row')} may differ only by lag. {found.stalled}"
         yield from (f"  {note}" for note in found.notes)
         if self.repaired:
-            yield f"  Repaired {self.repaired:,} rows."
+            yield f"  Repaired {counted(self.repaired, 'row')}."

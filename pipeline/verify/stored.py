@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from pipeline.clickhouse import views
-from pipeline.clickhouse.sql import identifier, identifiers, literal
+from pipeline.clickhouse import ledger, views
+from pipeline.clickhouse.sql import identifier, identifiers
 from pipeline.clickhouse.target import Target
-from pipeline.rows.arrow import VERSION, row_schema
+from pipeline.rows.arrow import VERSION
 
 RANGE_ROWS, RANGE_BYTES = 50_000, 16 * 2**20
 
@@ -27,6 +27,7 @@ class StoredTable:
         self._server, self._layout = target.server, target.layout
         self._name = self._server.table(self._layout.physical)
         self._key = identifiers(self._layout.key)
+        self._sent_key = target.key_selection()
         width = self._server.value(
             f"SELECT avgOrDefault(byteSize(*)) FROM (SELECT * FROM {self._name} LIMIT 10000)"
         )
@@ -38,7 +39,7 @@ class StoredTable:
     def ranges(self) -> Iterator[Span]:
         """Together they hold every key once, whatever is written meanwhile."""
         cuts = self._target.read(
-            f"SELECT {self._sent_key()} FROM (SELECT {self._key} FROM (SELECT {self._key} FROM {self._name} "
+            f"SELECT {self._sent_key} FROM (SELECT {self._key} FROM (SELECT {self._key} FROM {self._name} "
             f"ORDER BY {self._key}) WHERE (rowNumberInAllBlocks() + 1) % {self.range_rows} = 0) AS _row "
             f"ORDER BY {', '.join(f'_row.{identifier(name)}' for name in self._layout.key)}"
         )
@@ -64,31 +65,17 @@ class StoredTable:
             f"toUInt64(bitShiftRight(_top.1, {192 - 64 * n})) AS {word}" for n, word in enumerate(VERSION)
         )
         return self._target.read(
-            f"SELECT {self._sent_key()}, {', '.join(words)}, _top.2 AS _lsn FROM (SELECT {self._key}, "
+            f"SELECT {self._sent_key}, {', '.join(words)}, _top.2 AS _lsn FROM (SELECT {self._key}, "
             f"max((_version, _lsn)) AS _top FROM {self._name} WHERE {span.condition} GROUP BY {self._key}) AS _row",
             span.given,
         )
 
     def last_truncate(self) -> tuple[int, int]:
-        """Its epoch and lsn, or zeros."""
-        epoch, lsn = self._server.value(
-            f"SELECT max((epoch, lsn)) FROM {self._server.cdc}.truncations "
-            f"WHERE physical = {literal(self._layout.physical)}"
-        )
-        return epoch, lsn
-
-    def _sent_key(self) -> str:
-        schema = row_schema(self._layout)
-        as_sent = {
-            name: "toString" if schema.field(name).type == pa.string() else "" for name in self._layout.key
-        }
-        return ", ".join(
-            f"{cast}(_row.{identifier(name)}) AS {identifier(name)}" for name, cast in as_sent.items()
-        )
+        return ledger.last_truncate(self._server, self._layout.physical)
 
     def _beyond(self, sign: str, cut: int) -> str:
         """Below a given key, or from it on. Spelled out, since the index does not serve a tuple's comparison."""
-        types = {column.physical: self._layout.clickhouse_type(column) for column in self._layout.columns}
+        types = self._layout.clickhouse_types()
         condition = ""
         for place, name in reversed(list(enumerate(self._layout.key))):
             column = identifier(name)
