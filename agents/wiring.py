@@ -83,19 +83,17 @@ def _add_agent(app: App, worker: Worker, lane: Lane) -> ChannelT[Any]:
     channel = app.channel()
 
     def step(action: Callable[[Work], None], work: Work) -> None:
-        with _ending_the_worker(worker, f"The agent of {lane.name}"):  # the last store is never awaited
+        with _ending_the_worker(worker, f"The agent of {lane.name}"):  # a store is never awaited
             action(work)
 
     async def copy_table(stream: AsyncIterable[Work]) -> None:
-        """Decodes each batch while the one before it is being stored."""
+        """Anonymizes each piece, while the batch before it is being stored."""
         loop = asyncio.get_running_loop()
-        storing: asyncio.Future[None] | None = None
         with _ending_the_worker(worker, f"The agent of {lane.name}"):
             async for work in stream:
                 await loop.run_in_executor(_decoding, step, lane.prepare, work)
-                if storing:
-                    await storing
-                storing = loop.run_in_executor(_storing, step, lane.store, work)
+                if work.last:  # the feed sends no other until this one is done
+                    _storing.submit(step, lane.store, work)
             raise EOFError  # nothing ends a channel but a fault
 
     app.agent(channel, name=f"brew-cdc.{lane.name}")(copy_table)

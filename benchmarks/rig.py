@@ -1,5 +1,6 @@
 """The servers, and one contender's turn on them."""
 
+import os
 import sys
 import time
 import uuid
@@ -18,6 +19,7 @@ from pipeline.clickhouse.server import Server
 from pipeline.embedded.clickhouse import EmbeddedClickHouse
 from pipeline.embedded.processes import Child, free_port
 from stack.kafka import Kafka
+from tests.support.site import PLAIN_INSTALL
 
 COLUMNS = {
     "id": {"type": "bigint", "rule": "keep"},
@@ -47,9 +49,9 @@ class Turn:
 
     def start(self, *arguments: str | Path) -> Child:
         log = self.children.enter_context((self.rig.folder / f"{self.name}.log").open("ab"))
-        self.processes.append(
-            self.children.enter_context(Child([sys.executable, *arguments], stdout=log, stderr=log))
-        )
+        environment = os.environ | {"PYTHONPATH": PLAIN_INSTALL}
+        child = Child([sys.executable, *arguments], env=environment, stdout=log, stderr=log)
+        self.processes.append(self.children.enter_context(child))
         return self.processes[-1]
 
     def start_worker(self, topics: dict[str, str], **more: Any) -> Child:

@@ -85,7 +85,9 @@ def from_kafka(rig: Rig, seconds: float) -> dict[str, float]:
         producer.poll(0)
 
     with rig.turn() as turn:
-        turn.start_worker({"customers": "steady"})
+        # A look-up by key in the default view scans the table, and 50 a second would take both cores.
+        clickhouse = {"url": rig.clickhouse.url, "database": turn.name, "invoker_views": True}
+        turn.start_worker({"customers": "steady"}, clickhouse=clickhouse)
         send(producer, "steady", source.snapshot(100))
         wait_until_serving(turn)
         began = time.monotonic()

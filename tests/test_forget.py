@@ -95,6 +95,20 @@ def test_a_person_is_erased_through_every_tie_and_stays_gone(site):
     assert stored_keys(site) == ONE_LEFT
 
 
+@pytest.mark.parametrize("rows", [1, 1000])
+def test_a_new_row_with_a_forgotten_email_stays_away_when_its_email_changes(site, rows):
+    site.table()
+    site.produce([event("c", customer(1))])
+    site.run()
+    site.command("forget", "customers", "email=user1@example.com", "--yes")
+    site.config["batch"] = {"rows": rows, "seconds": 0.5}
+    returned = event("c", customer(5, email="user1@example.com"))
+    site.produce([returned, event("u", customer(5, email="other@example.com")), event("c", customer(6))])
+    site.run()
+    assert list(site.statuses()) == [6]
+    assert stored_keys(site) == {"customers": 1}
+
+
 def test_one_forgotten_by_email_under_a_hashed_key_stays_gone_under_a_new_secret(site):
     add_shop(site, HASHED_ID)
     site.config["privacy"]["suppression_key"] = "a key of the list's own, never rotated"

@@ -3,8 +3,10 @@
 import json
 from datetime import UTC, date, datetime
 from decimal import Decimal
+from random import Random
 
 import pytest
+import stringzilla
 from hypothesis import example, given
 from hypothesis import strategies as st
 
@@ -189,6 +191,25 @@ def _plan(rule, plans={}):  # noqa: B006
 @example("é" * 33, "x")
 def test_a_pseudonym_is_the_standard_hmac_for_a_secret_of_any_length(secret, text):
     assert pseudonymizer(secret)(text) == pseudonym(text, secret)
+
+
+@pytest.mark.parametrize("instructions", stringzilla.__capabilities__)
+def test_a_column_gets_the_standard_hmac_at_every_length_and_with_each_instruction_set(instructions):
+    texts = [letter * length for length in range(200) for letter in "xé"] + [None, "\0", "y" * 100_000]
+    Random(1).shuffle(texts)
+    every = stringzilla.__capabilities__
+    stringzilla.reset_capabilities(("serial", instructions))
+    try:
+        for count in (*range(1, 35), len(texts)):
+            stored = converted(column_plan({"type": "text", "rule": "hash"}), texts[:count])
+            assert stored == list(map(pseudonym, texts[:count]))
+    finally:
+        stringzilla.reset_capabilities(every)
+
+
+def test_text_that_is_no_unicode_is_refused_and_not_hashed():
+    stored = converted(column_plan({"type": "text", "rule": "hash"}), ["a", "\ud800"])
+    assert stored == [pseudonym("a"), FAILED]
 
 
 def test_a_hashed_key_joins_with_a_column_of_another_type():

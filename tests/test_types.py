@@ -171,6 +171,10 @@ COLUMNS = [
     ("boolean", "keep", st.booleans()),
     *[("text", rule, texts) for rule in ("keep", "hash", "email", "ip")],
     ("jsonb", "keep", texts),
+    ("bigint", "hash", integers),
+    ("uuid", "hash", uuids),
+    ("timestamptz", "hash", moments),
+    ("text", "phone", texts | st.from_regex(r"\+1 ?202 ?555 ?01[0-9]{2}", fullmatch=True)),
 ]
 
 
@@ -197,5 +201,5 @@ def test_a_whole_column_at_once_gives_what_one_value_at_a_time_gives(type, rule,
     drawn = data.draw(st.lists(values, min_size=1, max_size=4))
     stray = data.draw(st.sampled_from([None, None, True, 1, 1.0, "1", b"1", [], {}]))
     for plan in plans(type, rule):
-        for batch in [*([value] for value in drawn), [*drawn, stray]]:
+        for batch in [*([value] for value in drawn), [*drawn, stray], [stray, *drawn]]:
             assert repr(converted(plan, batch)) == repr([alone(plan, value) for value in batch])

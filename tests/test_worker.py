@@ -46,6 +46,26 @@ def test_changes_arrive_anonymized_and_collapsed_on_the_embedded_broker(embedded
     assert [file.suffix for file in site.folder.iterdir()] == [".toml"]
 
 
+def test_a_batch_of_many_pieces_is_one_insert_that_misses_nothing_of_any(site):
+    site.table()
+    site.config["batch"] = {"seconds": 3600, "rows": 903}
+    snapshot = [event("r", customer(id, "large", dropped="x" * 10_000)) for id in range(450)]
+    unchanged = [
+        event("u", customer(id, "__debezium_unavailable_value", dropped="x" * 10_000)) for id in range(450)
+    ]
+    site.produce([raw(b"{first"), *snapshot, *unchanged, event("d", customer(0)), raw(b"{last")])
+    worker = site.start()
+    eventually(site.statuses, dict.fromkeys(range(1, 450), "large"))
+    eventually(
+        lambda: worker.metric('brew_cdc_unlisted_values_total{column="dropped",table="customers"}'), 900
+    )
+    assert inserts(site) == 450
+    assert site.dead_letters() == [(0, "", "malformed"), (902, "", "malformed")]
+    ledger = site.sql("SELECT first_offset, last_offset, events FROM $db_cdc.processed_offsets")
+    assert ledger == [{"first_offset": 0, "last_offset": 902, "events": 903}]
+    assert site.value("SELECT count() FROM $db_cdc.version_marks WHERE floor > 0") > 0
+
+
 def test_a_redelivery_is_skipped_and_a_reset_replays(site):
     site.table()
     site.produce([event("c", customer(id)) for id in range(5)])

@@ -192,7 +192,7 @@ class HttpSettings(Section):
 class BatchSettings(Section):
     """A table's batch is written when it reaches the first of these."""
 
-    rows: int = Field(20_000, gt=0, le=1_000_000)
+    rows: int = Field(100_000, gt=0, le=1_000_000)
     bytes: int = Field(16 * 2**20, gt=0)
     seconds: float = Field(0.2, ge=0)
 

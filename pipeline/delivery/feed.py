@@ -4,14 +4,17 @@ import time
 from dataclasses import dataclass, field
 
 from pipeline.config.settings import BatchSettings
-from pipeline.delivery.batch import Batch
+from pipeline.delivery.batch import Batch, Piece
 from pipeline.delivery.cursor import Cursor
 from pipeline.delivery.lane import Lane, Opening, Work
 from pipeline.delivery.reader import Reader, Run
 from pipeline.events.partition import Partition
 
-_IN_FLIGHT = 2  # one batch is decoded while the last is written
+_PIECE_BYTES = 2 * 2**20  # of records; fewer are not worth a turn of the agent
+_PIECES_IN_FLIGHT = 2  # the next is read while one is decoded
 _BATCHES_IN_MEMORY = 4  # of full size, for all tables together
+_BACKLOG_OFFSETS = 5000
+_BACKLOG_PATIENCE = 10  # times batch.seconds
 _IDLE_SECONDS = 0.1
 
 
@@ -21,8 +24,35 @@ class Queue:
 
     opening: Opening
     reading: dict[Partition, Cursor] = field(default_factory=dict)
-    batch: Batch | None = None
+    batch: Batch | None = None  # the one being gathered
+    records: int = 0  # read for it
+    piece: Piece = field(default_factory=Piece)  # those of them that the agent has not been sent
     sent: list[Work] = field(default_factory=list)
+    first: bool = True  # an opening's first batch does not grow, so even a short-lived one stores something
+
+    @property
+    def size(self) -> int:
+        """Of the batch being gathered, in whatever form its records are."""
+        pieces = self.piece.size + sum(work.piece.size for work in self.sent if not work.last)
+        return pieces + (self.batch.size if self.batch else 0)
+
+    @property
+    def storing(self) -> list[Work]:
+        return [work for work in self.sent if work.last]
+
+    @property
+    def has_backlog(self) -> bool:
+        return sum(max(cursor.end - cursor.read, 0) for cursor in self.reading.values()) > _BACKLOG_OFFSETS
+
+    def reopen(self, opening: Opening) -> None:
+        self.opening, self.batch, self.records, self.piece, self.first = opening, None, 0, Piece(), True
+
+    def send(self, batch: Batch, *, last: bool) -> Work:
+        self.sent.append(Work(self.opening, self.piece, batch, last))
+        self.piece = Piece()
+        if last:
+            self.batch, self.records, self.first = None, 0, False
+        return self.sent[-1]
 
 
 class Feed:
@@ -37,12 +67,12 @@ class Feed:
         return not any(queue.batch or queue.sent for queue in self._queues.values())
 
     def turn(self, *, reading: bool = True) -> list[tuple[Lane, Work]]:
-        """Reads once, and returns the batches that are due. When not `reading`, all are."""
+        """Reads once, and returns what the agents should do next. When not `reading`, every batch is due."""
         for lane, queue in self._queues.items():
             queue.sent = [work for work in queue.sent if not work.done]
             self._follow(lane, queue)
         crowded = self._crowded()
-        if reading and not crowded and not any(map(self._is_ahead, self._queues.values())):
+        if reading and not crowded and not self._is_ahead():
             for run in self._reader.read(self._patience()):
                 self._add(run)
         else:
@@ -50,9 +80,9 @@ class Feed:
         due = []
         for lane, queue in self._queues.items():
             if queue.batch and self._is_due(queue, queue.batch, hurry=crowded or not reading):
-                queue.sent.append(Work(queue.opening, queue.batch))
-                due.append((lane, queue.sent[-1]))
-                queue.batch = None
+                due.append((lane, queue.send(queue.batch, last=True)))
+            elif queue.batch and queue.piece.size >= _PIECE_BYTES:
+                due.append((lane, queue.send(queue.batch, last=False)))
         return due
 
     def note_ends(self) -> None:
@@ -72,7 +102,7 @@ class Feed:
             self._reader.stop(queue.reading)
             self._reader.start({partition: cursor.prepared for partition, cursor in wanted.items()})
             self._lanes |= dict.fromkeys(wanted, lane)
-            queue.opening, queue.batch = opening, None
+            queue.reopen(opening)
         queue.reading = wanted
 
     def _add(self, run: Run) -> None:
@@ -88,25 +118,29 @@ class Feed:
         if run.next_offset > cursor.read:
             cursor.read = run.next_offset
             queue.batch = queue.batch or Batch()
-            queue.batch.add(run)
+            queue.records += len(run.messages)
+            queue.piece.add(run)
 
-    def _is_ahead(self, queue: Queue) -> bool:
-        """Reading and decoding share the interpreter, so doing both at once would only hold more records."""
-        return self._is_full(queue.batch) or any(work.batch.messages for work in queue.sent)
+    def _is_ahead(self) -> bool:
+        queues = self._queues.values()
+        waiting = sum(bool(work.piece.size) for queue in queues for work in queue.sent)
+        return waiting >= _PIECES_IN_FLIGHT or any(map(self._is_full, queues))
 
-    def _is_full(self, batch: Batch | None) -> bool:
-        return batch is not None and (batch.records >= self._limits.rows or batch.size >= self._limits.bytes)
+    def _is_full(self, queue: Queue) -> bool:
+        return queue.records >= self._limits.rows or queue.size >= self._limits.bytes
 
     def _is_due(self, queue: Queue, batch: Batch, hurry: bool) -> bool:
-        if self._is_full(batch):
-            return len(queue.sent) < _IN_FLIGHT
-        # While ClickHouse is slow, batches grow instead of queueing.
-        return not queue.sent and (hurry or time.monotonic() - batch.begun >= self._limits.seconds)
+        """Behind a backlog the rows are old already, and large inserts cost ClickHouse far less."""
+        seconds = self._limits.seconds * (_BACKLOG_PATIENCE if queue.has_backlog and not queue.first else 1)
+        # While ClickHouse is slow, a batch grows instead of queueing.
+        return not queue.storing and (
+            hurry or self._is_full(queue) or time.monotonic() - batch.begun >= seconds
+        )
 
     def _crowded(self) -> bool:
         held = 0
         for queue in self._queues.values():
-            held += sum(work.batch.size for work in queue.sent) + (queue.batch.size if queue.batch else 0)
+            held += queue.size + sum(work.piece.size + work.batch.size for work in queue.storing)
         return held >= _BATCHES_IN_MEMORY * self._limits.bytes
 
     def _patience(self) -> float:

@@ -12,11 +12,11 @@ from pipeline.clickhouse import catalog, conditions
 from pipeline.clickhouse.conditions import Condition
 from pipeline.clickhouse.failures import Missing, Stale, TooLarge
 from pipeline.clickhouse.target import open_target
-from pipeline.delivery.batch import Batch
+from pipeline.delivery.batch import Batch, Piece
 from pipeline.delivery.context import Context
 from pipeline.delivery.cursor import REWOUND, Cursor
 from pipeline.delivery.member import Share
-from pipeline.delivery.session import Prepared, Session
+from pipeline.delivery.session import Session
 from pipeline.delivery.throttle import Throttle
 from pipeline.errors import Fatal, Halt, Unavailable, internal_error
 from pipeline.events.partition import Partition
@@ -56,11 +56,12 @@ class Opening:
 
 @dataclass(eq=False)
 class Work:
-    """A batch on its way through the table's agent."""
+    """A piece on its way through the table's agent. With the last one, its batch is stored."""
 
     opening: Opening
+    piece: Piece
     batch: Batch
-    prepared: Prepared | None = None
+    last: bool
     done: bool = False
 
 
@@ -123,21 +124,22 @@ class Lane:
     def prepare(self, work: Work) -> None:
         with self._guarded(work.opening):
             if work.opening.session and not work.opening.ended:
-                work.prepared = work.opening.session.prepare(work.batch)
-        work.batch.messages.clear()
+                work.opening.session.prepare(work.piece, work.batch)
+        work.piece, work.done = Piece(), not work.last
 
     def store(self, work: Work) -> None:
+        batch = work.batch
         with self._guarded(work.opening):
-            if work.prepared and work.opening.session and not work.opening.ended:
+            if work.opening.session and not work.opening.ended:
                 try:
-                    work.opening.session.store(work.prepared, self._throttle.pieces(work.batch.size))
+                    work.opening.session.store(batch, self._throttle.cuts(batch.size))
                 except TooLarge:
-                    self._throttle.refused(work.batch.size)
+                    self._throttle.refused(batch.size)
                     raise
-                self._name_unlisted(work.prepared)
+                self._name_unlisted(batch)
                 self.report_halts(work.opening)
                 self._recovered()
-        work.prepared, work.done = None, True
+        work.done = True
 
     def end(self, opening: Opening) -> None:
         opening.ended = True
@@ -180,9 +182,9 @@ class Lane:
         )
         conditions.close(self._context.server, gone)
 
-    def _name_unlisted(self, prepared: Prepared) -> None:
+    def _name_unlisted(self, batch: Batch) -> None:
         kept = self._context.config.tables[self.name].unlisted == "keep"
-        for result in prepared.results.values():
+        for result in batch.results.values():
             for column in sorted(result.unlisted.keys() - self._named):
                 fate = 'is copied as it is, since unlisted = "keep"' if kept else "is left out"
                 log.warning("%s: column %r has no rule, and %s", self.name, column, fate)

@@ -13,9 +13,9 @@ from pipeline.events.partition import Partition
 
 log = logging.getLogger(__name__)
 
-_MOST, _MOST_BYTES = 2500, 2 * 2**20  # of one read, by which a batch can exceed its limits
+_MOST, _MOST_BYTES = 4000, 3 * 2**20  # of one read, by which a batch can exceed its limits
 _OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
-_LARGE = 2**16  # such a record is not mostly envelope, so nearly all of it is copied on its way
+_EAGER = {"enable.sparse.connections": "false"}  # connecting only once it has partitions costs up to a second
 
 
 class Run(NamedTuple):
@@ -29,8 +29,7 @@ class Run(NamedTuple):
 
     @property
     def size(self) -> int:
-        values, count = sum(map(len, self.messages)), len(self.messages)
-        return values * (2 if values > _LARGE * count else 1) + _OVERHEAD * count
+        return sum(map(len, self.messages)) + _OVERHEAD * len(self.messages)
 
 
 class Reader:
@@ -38,7 +37,9 @@ class Reader:
         self._most = min(most, _MOST)
         self._record_size = _MOST_BYTES  # as lately seen
         self._settings = settings
-        self._consumer = new_consumer(settings, **{"enable.auto.offset.store": False})
+        self._consumer = new_consumer(
+            settings, **_EAGER | settings.options | {"enable.auto.offset.store": False}
+        )
         self._reading: dict[tuple[Any, Any], Partition] = {}
 
     def start(self, offsets: dict[Partition, int]) -> None:

@@ -1,4 +1,4 @@
-"""One table, opened for some partitions: `prepare` a batch, then `store` it.
+"""One table, opened for some partitions: `prepare` the pieces of a batch, then `store` it.
 
 A session never recovers. After any failure it is dropped with all that it had read, and a new one begins
 where the ledger ends. That one path serves outages, rebalances, schema changes, erasures and rebuilds.
@@ -6,18 +6,16 @@ where the ledger ends. That one path serves outages, rebalances, schema changes,
 
 import logging
 import time
-from dataclasses import dataclass, field
 
 from confluent_kafka import Message
 
 from pipeline import metrics
 from pipeline.clickhouse import conditions, dead_letters
 from pipeline.clickhouse.conditions import Condition
-from pipeline.clickhouse.dead_letters import DeadLetter
 from pipeline.clickhouse.ledger import Ledger, moment
 from pipeline.clickhouse.target import Target
 from pipeline.config.settings import Config
-from pipeline.delivery.batch import Batch
+from pipeline.delivery.batch import Batch, Piece
 from pipeline.delivery.budget import BUDGET_SPENT, Budget
 from pipeline.delivery.cursor import Cursor, open_cursors
 from pipeline.delivery.kafka import Cluster, Commit
@@ -26,20 +24,10 @@ from pipeline.errors import Halt
 from pipeline.events.avro import Writers
 from pipeline.events.changes import ChangeReader, Stop
 from pipeline.events.partition import Partition
-from pipeline.rows.transform import Result, Transformer
+from pipeline.rows.transform import Transformer
 from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class Prepared:
-    results: dict[Partition, Result] = field(default_factory=dict)
-    offsets: dict[Partition, range] = field(default_factory=dict)
-    records: dict[Partition, int] = field(default_factory=dict)
-    dead: list[DeadLetter] = field(default_factory=list)
-    mended: list[DeadLetter] = field(default_factory=list)
-    halts: dict[Partition, Halt] = field(default_factory=dict)
 
 
 def new_transformer(config: Config, target: Target, writers: Writers) -> Transformer:
@@ -70,32 +58,28 @@ class Session:
         self.budget = Budget(config.limits, target.layout, dead_letters.load(self._server, target.layout))
         self._halted: set[Partition] = set()  # known to `prepare`, and perhaps not stored yet
 
-    def prepare(self, batch: Batch) -> Prepared:
-        """Decodes and anonymizes, with no I/O but to fetch a new schema. May raise Evolved."""
-        prepared = Prepared()
-        for partition, messages in batch.messages.items():
+    def prepare(self, piece: Piece, batch: Batch) -> None:
+        """Decodes and anonymizes into `batch`, with no I/O but to fetch a new schema. May raise Evolved."""
+        for partition, messages in piece.messages.items():
             cursor = self.cursors[partition]
-            if partition not in self._halted and batch.next_offsets[partition] > cursor.prepared:
-                self._prepare_partition(cursor, messages, batch.next_offsets[partition], prepared)
-        return prepared
+            if partition not in self._halted and piece.next_offsets[partition] > cursor.prepared:
+                self._prepare_partition(cursor, messages, piece.next_offsets[partition], batch)
 
-    def store(self, prepared: Prepared, pieces: int = 1) -> None:
+    def store(self, batch: Batch, cuts: int = 1) -> None:
         """Rows, then dead letters, then the ledger. Only then may the offsets be committed."""
-        if prepared.results:
+        if batch.results:
             began = time.monotonic()
-            written = write(self.target, prepared.results, self.fence(), pieces)
-            dead_letters.add(self._server, prepared.dead)
-            dead_letters.remove(self._server, self.target.layout, prepared.mended)
-            self._note_repeated_snapshots(prepared)
-            self._ledger.add(
-                [self._ledger_row(each, prepared) for each in prepared.results], self._recorded()
-            )
-            for partition, offsets in prepared.offsets.items():
+            written = write(self.target, batch.results, self.fence(), cuts)
+            dead_letters.add(self._server, batch.dead)
+            dead_letters.remove(self._server, self.target.layout, batch.mended)
+            self._note_repeated_snapshots(batch)
+            self._ledger.add([self._ledger_row(each, batch) for each in batch.results], self._recorded())
+            for partition, offsets in batch.offsets.items():
                 cursor = self.cursors[partition]
                 cursor.stored, cursor.in_ledger = offsets.stop, True
-                cursor.changed_at = prepared.results[partition].latest or cursor.changed_at
-            self._count(prepared, written, time.monotonic() - began)
-        for partition, halt in prepared.halts.items():
+                cursor.changed_at = batch.results[partition].latest or cursor.changed_at
+            self._count(batch, written, time.monotonic() - began)
+        for partition, halt in batch.halts.items():
             self.cursors[partition].halt = halt
 
     def fence(self) -> str:
@@ -107,9 +91,7 @@ class Session:
             (c.partition, c.pass_, c.stored) for c in self.cursors.values() if c.in_ledger
         )
 
-    def _prepare_partition(
-        self, cursor: Cursor, messages: list[Message], end: int, prepared: Prepared
-    ) -> None:
+    def _prepare_partition(self, cursor: Cursor, messages: list[Message], end: int, batch: Batch) -> None:
         partition = cursor.partition
         while True:
             try:
@@ -119,34 +101,33 @@ class Session:
             except Stop as stop:
                 end = stop.offset
                 messages = [message for message in messages if (message.offset() or 0) < end]
-                prepared.halts[partition] = stop.halt
-        if halt := prepared.halts.get(partition):
+                batch.halts[partition] = stop.halt
+        if halt := batch.halts.get(partition):
             # Other partitions go on to their own first such event, unless the budget is what ran out.
-            prepared.halts |= dict.fromkeys(self.cursors if halt.kind == BUDGET_SPENT else (), halt)
-            self._halted |= prepared.halts.keys()
+            batch.halts |= dict.fromkeys(self.cursors if halt.kind == BUDGET_SPENT else (), halt)
+            self._halted |= batch.halts.keys()
         if offsets := range(cursor.prepared, end):
             dead, mended = self.budget.settle(partition, offsets, len(messages), result.unusable)
-            prepared.dead += dead
-            prepared.mended += mended
-            prepared.results[partition], prepared.offsets[partition] = result, offsets
-            prepared.records[partition] = len(messages)
+            batch.dead += dead
+            batch.mended += mended
+            batch.add(partition, offsets, result)
             cursor.order, cursor.prepared = result.order, end
 
-    def _ledger_row(self, partition: Partition, prepared: Prepared) -> dict[str, object]:
-        result = prepared.results[partition]
+    def _ledger_row(self, partition: Partition, batch: Batch) -> dict[str, object]:
+        result = batch.results[partition]
         return self._ledger.row(
             partition,
             self.cursors[partition].pass_,
-            prepared.offsets[partition],
-            events=prepared.records[partition],
+            batch.offsets[partition],
+            events=result.records,
             epoch=result.order.epoch,
             high=result.order.high,
             changed_at=moment(result.latest),
         )
 
-    def _note_repeated_snapshots(self, prepared: Prepared) -> None:
+    def _note_repeated_snapshots(self, batch: Batch) -> None:
         if self.target.layout.live and any(
-            result.order.snapshot_repeated for result in prepared.results.values()
+            result.order.snapshot_repeated for result in batch.results.values()
         ):
             cause = "A snapshot was repeated. It cannot say which rows were deleted meanwhile, so they may remain."
             cure = "Run `brew-cdc verify --repair`."
@@ -163,29 +144,28 @@ class Session:
                 f"Run `brew-cdc rebuild {self.table} --snapshot`.",
             )
 
-    def _count(self, prepared: Prepared, written: Written, seconds: float) -> None:
+    def _count(self, batch: Batch, written: Written, seconds: float) -> None:
         metrics.INSERT_SECONDS.labels(self.table).observe(seconds)
         metrics.UNKNOWN_TOAST.labels(self.table).inc(written.unknown_values)
         for op, count in written.ops.items():
             metrics.EVENTS.labels(self.table, op).inc(count)
-        for result in prepared.results.values():
+        for result in batch.results.values():
             for reason, count in result.skipped.items():
                 metrics.SKIPPED.labels(self.table, reason).inc(count)
             for column, count in result.unlisted.items():
                 metrics.UNLISTED.labels(self.table, column).inc(count)
-        for letter in prepared.dead:
+        for letter in batch.dead:
             metrics.DEAD_LETTERS.labels(self.table, letter.reason).inc()
-        if prepared.dead:
-            first = prepared.dead[0]
+        if batch.dead:
+            first = batch.dead[0]
             log.warning(
                 "%s: %s, the first at %s[%d] offset %d: %s%s. See `brew-cdc dlq list`.",
-                *(self.table, counted(len(prepared.dead), "new dead letter")),
+                *(self.table, counted(len(batch.dead), "new dead letter")),
                 *(first.topic, first.partition, first.offset, first.reason),
                 f" in column {first.column!r}" if first.column else "",
             )
         if written.unknown_values:
             unknown = counted(written.unknown_values, "unchanged TOAST value")
             log.warning("%s: NULL stands for %s that could not be known", self.table, unknown)
-        log.debug(
-            "%s: stored %d records in %.0f ms", self.table, sum(prepared.records.values()), seconds * 1000
-        )
+        records = sum(result.records for result in batch.results.values())
+        log.debug("%s: stored %d records in %.0f ms", self.table, records, seconds * 1000)

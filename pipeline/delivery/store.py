@@ -9,6 +9,7 @@ from pipeline.clickhouse import ledger, suppressed, tables
 from pipeline.clickhouse.target import Target
 from pipeline.events.partition import Partition
 from pipeline.rows import toast
+from pipeline.rows.arrow import tuples
 from pipeline.rows.collapse import collapse
 from pipeline.rows.transform import Result, count_ops
 
@@ -18,18 +19,18 @@ class Written(NamedTuple):
     unknown_values: int
 
 
-def write(target: Target, results: dict[Partition, Result], fence: str, pieces: int = 1) -> Written:
+def write(target: Target, results: dict[Partition, Result], fence: str, cuts: int = 1) -> Written:
     """Every step can be done twice. Whatever decides a row's version or values is stored before the row.
 
-    For a server that is short of memory, each statement is cut into `pieces`.
+    For a server that is short of memory, each statement becomes `cuts` smaller ones.
     """
 
     def look_up(keys: pa.Table) -> pa.Table:
-        return pa.concat_tables(map(target.look_up, _cut(keys, pieces)))
+        return pa.concat_tables(map(target.look_up, _cut(keys, cuts)))
 
     def insert(rows: pa.Table, suffix: str = "") -> None:
-        for piece in _cut(rows, pieces):
-            target.insert(piece, fence, suffix)
+        for cut in _cut(rows, cuts):
+            target.insert(cut, fence, suffix)
 
     server, layout = target.server, target.layout
     marks = [(partition, mark) for partition, result in results.items() for mark in result.order.new_marks]
@@ -45,10 +46,12 @@ def write(target: Target, results: dict[Partition, Result], fence: str, pieces: 
         for change in result.truncates
     ]
     server.insert("truncations", truncations)
-    parts = [rows for result in results.values() for rows in result.rows if len(rows)]
+    parts = [rows for result in results.values() for rows in result.rows]
+    if forgotten := {key for result in results.values() for key in result.forgotten_keys}:
+        parts = [_without(rows, layout.key, forgotten) for rows in parts]
     ops = {"t": len(truncations)} if truncations else {}
     unknown = 0
-    if parts:
+    if any(map(len, parts)):
         changes, moved = toast.fill(pa.concat_tables(parts), layout, look_up)
         if len(moved):
             insert(moved, tables.MOVED)
@@ -64,6 +67,12 @@ def write(target: Target, results: dict[Partition, Result], fence: str, pieces: 
     return Written(ops, unknown)
 
 
-def _cut(rows: pa.Table, pieces: int) -> list[pa.Table]:
-    length = len(rows) // pieces + 1
+def _without(rows: pa.Table, key: tuple[str, ...], forgotten: set[tuple[object, ...]]) -> pa.Table:
+    """These keys' tags hold from the next batch on. A later change in this one need not name the person."""
+    others = pa.array([each not in forgotten for each in tuples(rows, key)], pa.bool_())
+    return rows.filter(pc.or_(others, rows["_deleted"].cast(pa.bool_())))
+
+
+def _cut(rows: pa.Table, cuts: int) -> list[pa.Table]:
+    length = len(rows) // cuts + 1
     return [rows.slice(start, length) for start in range(0, len(rows) or 1, length)]

@@ -3,7 +3,7 @@
 import math
 import time
 
-_SMALLEST = 2**17  # bytes of records; smaller inserts would trade this refusal for one of too many parts
+_SMALLEST = 2**17  # bytes of rows; smaller inserts would trade this refusal for one of too many parts
 _DOUBLING_SECONDS = 60
 
 
@@ -12,7 +12,7 @@ class Throttle:
         self._allowed = math.inf
         self._refused_at = time.monotonic()
 
-    def pieces(self, size: int) -> int:
+    def cuts(self, size: int) -> int:
         """Into how many inserts to cut a batch of this many bytes."""
         return math.ceil(size / self._limit()) or 1
 

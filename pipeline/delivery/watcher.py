@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -36,7 +37,6 @@ class Watcher:
         self._heartbeats = Heartbeats(context)
         self._due: dict[str, float] = {}
         self._absent: set[str] = set()
-        self._entries: list[int] = []  # of the catalog and the suppression list, at the last check
         self._turns = itertools.count()
 
     def start(self) -> None:
@@ -136,17 +136,13 @@ class Watcher:
                 lane.end(opening)
 
     def _stale(self, openings: list[tuple[Lane, Opening]]) -> set[Lane]:
-        """A check costs the server some 10 ms. So while nothing is added to either list, tables take turns."""
-        server = self._context.server
-        counts = (f"(SELECT count() FROM {server.cdc}.{name})" for name in ("catalog", "suppressed"))
-        entries = server.value(f"SELECT [{', '.join(counts)}]")
-        groups = [openings[at : at + _CHECKS_PER_QUERY] for at in range(0, len(openings), _CHECKS_PER_QUERY)]
-        stale: set[Lane] = set()
-        for group in groups if entries != self._entries else [groups[next(self._turns) % len(groups)]]:
-            holding = server.value(f"SELECT [{', '.join(self._still_true(*each) for each in group)}]")
-            stale |= {lane for (lane, _), holds in zip(group, holding, strict=True) if not holds}
-        self._entries = entries
-        return stale
+        """A check costs the server some 10 ms, so tables take turns."""
+        turns = math.ceil(len(openings) / _CHECKS_PER_QUERY)
+        group = openings[next(self._turns) % turns :: turns]
+        holding = self._context.server.value(
+            f"SELECT [{', '.join(self._still_true(*each) for each in group)}]"
+        )
+        return {lane for (lane, _), holds in zip(group, holding, strict=True) if not holds}
 
     def _still_true(self, lane: Lane, opening: Opening) -> str:
         if opening.session:

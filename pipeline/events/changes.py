@@ -80,13 +80,15 @@ class ChangeReader:
         add = events.changes.append
         decode = self._values.decode
         message: Any
-        for message in messages:
+        for message, event in zip(messages, self._values.plain_envelopes(messages), strict=True):
             try:
-                value = message.value()
-                event, schema = decode(value) if value else (None, None)
-                if type(event) is not Envelope:
-                    self._read_bare(message, event, schema, events)
-                    continue
+                schema = None
+                if not (event and event.source):
+                    value = message.value()
+                    event, schema = decode(value) if value else (None, None)
+                    if type(event) is not Envelope:
+                        self._read_bare(message, event, schema, events)
+                        continue
                 self.wrapped = True
                 op, source = event.op, event.source or _NOWHERE
                 lsn = source.lsn

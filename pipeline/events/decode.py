@@ -1,9 +1,13 @@
 """Bytes to values. Each message tells its own format: JSON, JSON with a schema, or Avro."""
 
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import lru_cache
+from itertools import repeat
 from typing import Any
 
 import msgspec
+from confluent_kafka import Message
 from msgspec import Raw, Struct
 
 from pipeline.errors import Problem, Unusable
@@ -52,6 +56,13 @@ class Decoder:
         except Exception:  # their messages quote the input
             raise Unusable("malformed") from None
         return value, None
+
+    def plain_envelopes(self, messages: Sequence[Message]) -> Iterable[Any]:
+        """The quick way, where all are envelopes in schemaless JSON or tombstones. Else None for each."""
+        if self._envelopes and max(map(len, messages), default=0) <= self._max_bytes:
+            with suppress(Exception):  # whatever it was, `decode` will tell
+                return [value and _envelope(value) for value in map(Message.value, messages)]
+        return repeat(None, len(messages))
 
     def _json(self, data: bytes) -> Any:
         if self._envelopes:

@@ -6,7 +6,7 @@ import time
 from pipeline.clickhouse import catalog
 from pipeline.clickhouse.failures import Stale
 from pipeline.clickhouse.target import open_target
-from pipeline.delivery.batch import Batch
+from pipeline.delivery.batch import Batch, Piece
 from pipeline.delivery.context import Context
 from pipeline.delivery.reader import Reader
 from pipeline.delivery.session import Session
@@ -41,9 +41,9 @@ class Shadow:
     def step(self) -> int | None:
         """Stores one batch, and returns how many offsets were left then. None after a fresh start."""
         try:
-            session = self.session
-            batch = self._read(session)
-            session.store(session.prepare(batch))
+            session, batch = self.session, Batch()
+            session.prepare(self._read(session), batch)
+            session.store(batch)
             self._raise_halts(session)
             self._failures = 0
             return sum(max(cursor.end - cursor.stored, 0) for cursor in session.cursors.values())
@@ -77,18 +77,18 @@ class Shadow:
     def close(self) -> None:
         self._reader.close()
 
-    def _read(self, session: Session) -> Batch:
-        batch, limits = Batch(), self._context.config.batch
-        while batch.records < limits.rows and batch.size < limits.bytes:
+    def _read(self, session: Session) -> Piece:
+        piece, limits = Piece(), self._context.config.batch
+        while piece.records < limits.rows and piece.size < limits.bytes:
             runs = list(self._reader.read(0.1))
             for run in runs:
                 if run.lost:
                     raise Unavailable(f"Kafka cannot give the next record of {run.partition.topic}.")
-                batch.add(run)
-            reached = (batch.next_offsets.get(p, c.stored) >= c.end for p, c in session.cursors.items())
+                piece.add(run)
+            reached = (piece.next_offsets.get(p, c.stored) >= c.end for p, c in session.cursors.items())
             if not runs or all(reached):
                 break
-        return batch
+        return piece
 
     def _raise_halts(self, session: Session) -> None:
         for cursor in session.cursors.values():

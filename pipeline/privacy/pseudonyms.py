@@ -1,28 +1,36 @@
 """Keyed hashes. Users store pseudonyms and compute them elsewhere, so they never change."""
 
-import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+from stringzilla import hmac_sha256
 
 Pseudonymizer = Callable[[str], str]
 
-_BLOCK = 64
+DIGITS = 32  # of a pseudonym
+DIGEST_BYTES = 32
 
 
-def pseudonymizer(secret: str) -> Pseudonymizer:
-    """The first 32 hex digits of HMAC-SHA-256. Hashing the two pads once makes it twice as fast as `hmac`."""
-    key = secret.encode()
-    key = (hashlib.sha256(key).digest() if len(key) > _BLOCK else key).ljust(_BLOCK, b"\0")
-    new_inner = hashlib.sha256(bytes(byte ^ 0x36 for byte in key)).copy
-    new_outer = hashlib.sha256(bytes(byte ^ 0x5C for byte in key)).copy
+class KeyedHash:
+    """HMAC-SHA-256. StringZilla gets only bytes: text with a lone surrogate would crash the process."""
 
-    def pseudonym(text: str) -> str:
-        inner = new_inner()
-        inner.update(text.encode())
-        outer = new_outer()
-        outer.update(inner.digest())
-        return outer.hexdigest()[:32]
+    def __init__(self, secret: str) -> None:
+        self._key = secret.encode()
 
-    return pseudonym
+    def __call__(self, text: str) -> str:
+        """Its pseudonym: the first hex digits of its digest."""
+        digest: bytes = hmac_sha256(self._key, text.encode())
+        return digest.hex()[:DIGITS]
+
+    def digests(self, texts: Iterable[str]) -> bytearray:
+        """End to end. Hashing many side by side takes a tenth of the time that `hmac` does."""
+        messages = list(map(str.encode, texts))
+        joined = bytearray(DIGEST_BYTES * len(messages))
+        hmac_sha256(self._key, messages, out=joined)
+        return joined
+
+
+def pseudonymizer(secret: str) -> KeyedHash:
+    return KeyedHash(secret)
 
 
 def fingerprint(pseudonym: Pseudonymizer) -> str:

@@ -49,6 +49,10 @@ class BaseRule(Section):
     def uses_secret(self) -> bool:
         return self.keyed
 
+    def only_hashes(self) -> bool:
+        """Its function returns the pseudonym of some text, and adds nothing."""
+        return self.keyed
+
     def output(self, source: PgType) -> PgType:
         """The type that it makes of one value or array element."""
         return TEXT
@@ -93,6 +97,9 @@ class Email(BaseRule):
     keep_domain: bool = False
     families = frozenset({"text"})
     keyed = True
+
+    def only_hashes(self) -> bool:
+        return not self.keep_domain
 
     def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
         def with_domain(value: str) -> str:

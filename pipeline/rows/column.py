@@ -1,5 +1,6 @@
 """Reads one column of many events, applies its rule, and makes an Arrow array."""
 
+from binascii import hexlify
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import Unusable
-from pipeline.privacy.pseudonyms import Pseudonymizer
+from pipeline.privacy.pseudonyms import DIGEST_BYTES, DIGITS, KeyedHash
 from pipeline.privacy.rules import BaseRule, Custom, Keep
 from pipeline.rows.arrow import arrow_type
 from pipeline.rows.layout import Column
@@ -40,7 +41,7 @@ class ColumnPlan:
         wire: Wire,
         modes: Modes,
         calendar: Calendar,
-        pseudonym: Pseudonymizer,
+        pseudonym: KeyedHash,
         *,
         key: bool,
     ) -> None:
@@ -55,6 +56,8 @@ class ColumnPlan:
         self._calendar = calendar
         self._type = arrow_type(column.output_type, key=key)
         self._function = self._storable(rule.function(self.source.element, pseudonym))
+        self._pseudonym = pseudonym
+        self._text_to_hash = rule.function(self.source.element, str)
         self._placeholders = [] if key else placeholders(self.source, modes.placeholder)
         self._scalar_placeholders = {form for form in self._placeholders if type(form) in (str, bytes)}
 
@@ -133,13 +136,18 @@ class ColumnPlan:
         kinds = set(map(type, values))
         if self.source.array or (self._key and NoneType in kinds) or isinstance(self._rule, Custom):
             return None
-        kinds.discard(NoneType)
+        nulls, kinds = NoneType in kinds, kinds - {NoneType}
         family = self.source.family
+        is_read = family == "text" and kinds == {str}
+        if self._rule.only_hashes():
+            return self._pseudonyms(values, is_read, nulls)
         if not isinstance(self._rule, Keep):
-            if family != "text" or kinds != {str}:
-                return None
             function = self._function
-            return pa.array([None if value is None else function(value) for value in values], self._type)
+            return (
+                pa.array([None if v is None else function(v) for v in values], self._type)
+                if is_read
+                else None
+            )
         if kinds <= {_NATIVE.get(self.source.name)} and self._wire.kind != "float":
             return pa.array(values, arrow_type(self.source)).cast(self._type)
         if family == "uuid" and kinds == {str}:
@@ -154,6 +162,20 @@ class ColumnPlan:
         if family == "date" and kinds == {int}:
             return self._within_calendar(pa.array(values, pa.date32()), "days")
         return None
+
+    def _pseudonyms(self, values: list[Any], is_read: bool, nulls: bool) -> pa.Array:
+        present = [value for value in values if value is not None] if nulls else values
+        digests = self._pseudonym.digests(
+            map(self._text_to_hash, present if is_read else map(self.read, present))
+        )
+        whole = pa.Array.from_buffers(
+            pa.binary(2 * DIGEST_BYTES), len(present), [None, pa.py_buffer(hexlify(digests))]
+        )
+        pseudonyms = pc.binary_slice(whole, 0, DIGITS).cast(self._type)
+        if not nulls:
+            return pseudonyms
+        places = pa.array([value is not None for value in values])
+        return pc.replace_with_mask(pa.nulls(len(values), self._type), places, pseudonyms)
 
     def _within_calendar(self, moments: pa.Array, unit: str) -> pa.Array | None:
         extremes = pc.min_max(moments.cast(pa.int32() if unit == "days" else pa.int64())).as_py().values()

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from pipeline.errors import Unusable
 from pipeline.events.changes import Change
-from pipeline.privacy.pseudonyms import Pseudonymizer
+from pipeline.privacy.pseudonyms import KeyedHash
 from pipeline.privacy.suppression import Check, Entry, Suppression, normal_form
 from pipeline.rows.arrow import row_schema, rows_of
 from pipeline.rows.column import ColumnPlan
@@ -25,7 +25,7 @@ class Policy:
     """All that decides what becomes of one table's values."""
 
     layout: Layout
-    pseudonym: Pseudonymizer
+    pseudonym: KeyedHash
     calendar: Calendar
     suppression: Suppression
     checks: list[Check]

@@ -19,6 +19,7 @@ from pipeline.events.order import Order
 from pipeline.events.partition import Partition
 from pipeline.privacy.pseudonyms import fingerprint
 from pipeline.privacy.suppression import Entry
+from pipeline.rows.arrow import tuples
 from pipeline.rows.evolution import Shape, hints_at_new_type, learned
 from pipeline.rows.layout import Layout, incompatible
 from pipeline.rows.plan import Outcome, Plan, Policy
@@ -43,11 +44,27 @@ class Result:
     order: Order
     unusable: dict[int, Unusable]
     skipped: Counter[str]
+    records: int = 0
     rows: list[pa.Table] = field(default_factory=list)
     truncates: list[Change] = field(default_factory=list)
     newly_forgotten: list[Entry] = field(default_factory=list)
+    forgotten_keys: set[tuple[object, ...]] = field(default_factory=set)  # of those entries, as stored
     unlisted: Counter[str] = field(default_factory=Counter)
     latest: int = 0  # when the source made the last change, in microseconds
+
+    def extend(self, later: "Result") -> None:
+        """Takes in what became of the partition's next records."""
+        later.order.new_marks[:0] = self.order.new_marks
+        later.order.snapshot_repeated |= self.order.snapshot_repeated
+        self.order, self.latest = later.order, later.latest or self.latest
+        self.unusable |= later.unusable
+        self.skipped += later.skipped
+        self.records += later.records
+        self.rows += later.rows
+        self.truncates += later.truncates
+        self.newly_forgotten += later.newly_forgotten
+        self.forgotten_keys |= later.forgotten_keys
+        self.unlisted += later.unlisted
 
 
 class Transformer:
@@ -61,7 +78,7 @@ class Transformer:
     def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
         """Raises Evolved or Stop. It leaves `order` as it was, so the caller can try again with fewer records."""
         events = self._reader.read(messages)
-        result = Result(order.copy(), events.unusable, events.skipped)
+        result = Result(order.copy(), events.unusable, events.skipped, len(messages))
         result.order.place(events.changes)
         runs = self._runs(events.changes, result)
         layout = self._with_stream_facts(runs, result.truncates, partition)
@@ -167,13 +184,19 @@ class Transformer:
                 result.unusable[changes[index].offset] = failure
         if outcome.forgotten:
             result.skipped["forgotten"] += sum(changes[index].op != NEW_KEY for index in outcome.forgotten)
+        if outcome.newly_forgotten:
+            self._forget(plan, changes, outcome, partition, result)
+
+    def _forget(
+        self, plan: Plan, changes: list[Change], outcome: Outcome, partition: Partition, result: Result
+    ) -> None:
         result.newly_forgotten += [entry for tags in outcome.newly_forgotten.values() for entry in tags]
+        found = [changes[index] for index in outcome.newly_forgotten]
+        keys = Plan(self._shape((plan.shape.schema, True, plan.shape.fields)), self._policy)
+        result.forgotten_keys.update(tuples(keys.rows(found, partition.number)[0], self._policy.layout.key))
         # An update that ties a row to a forgotten person must take the row's earlier state away too.
-        if updates := [changes[index] for index in outcome.newly_forgotten if changes[index].op == "u"]:
-            deletes = Plan(self._shape((plan.shape.schema, True, plan.shape.fields)), self._policy)
-            result.rows.append(
-                deletes.rows([replace(change, op="d") for change in updates], partition.number)[0]
-            )
+        if deletes := [replace(change, op="d") for change in found if change.op == "u"]:
+            result.rows.append(keys.rows(deletes, partition.number)[0])
 
     def _refuse_new_type(self, plan: Plan, changes: list[Change], outcome: Outcome) -> None:
         """With no schema, only values show a change of type. A later value of the old type shows a stray."""

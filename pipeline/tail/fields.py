@@ -9,7 +9,7 @@ from pipeline.config.tables import ColumnSettings, TableSettings, type_objection
 from pipeline.errors import Unusable
 from pipeline.events.changes import Change
 from pipeline.events.envelope import Schema, Source
-from pipeline.privacy.pseudonyms import Pseudonymizer
+from pipeline.privacy.pseudonyms import KeyedHash
 from pipeline.privacy.rules import Drop, Keep
 from pipeline.privacy.suppression import Check, Suppression
 from pipeline.rows.arrow import arrow_type
@@ -55,7 +55,7 @@ class Fields:
         table: TableSettings,
         fields: tuple[str, ...],
         schema: Schema | None,
-        pseudonym: Pseudonymizer,
+        pseudonym: KeyedHash,
         forgotten: tuple[Suppression, list[Check]],
     ) -> None:
         self._shape = shape = Shape(table, fields, schema, delete=False)

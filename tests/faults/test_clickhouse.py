@@ -10,6 +10,7 @@ import pytest
 from pipeline.embedded.clickhouse import EmbeddedClickHouse
 from tests.faults.proxy import Proxy
 from tests.faults.shop import Shop
+from tests.support.events import customer, event
 from tests.support.site import eventually
 
 PASSWORD = "a-password-for-tests"
@@ -165,6 +166,23 @@ def test_a_running_worker_refills_what_a_restore_or_a_drop_took_away(site, tmp_p
         shop.change_and_wait()
     assert site.conditions() == {}
     assert worker.stop() == 0
+
+
+def test_idle_tables_take_turns_to_notice_that_their_rows_are_gone(site):
+    names = [f"idle{number}" for number in range(6)]  # more than one check covers
+    for name in names:
+        site.table(name)
+        site.produce([event("c", customer(1))], name)
+
+    def copied():
+        return [name for name in names if site.statuses(name)]
+
+    site.start()
+    eventually(copied, names)
+    eventually(lambda: all(map(site.commits, names)), True)
+    for table in (*names, "processed_offsets"):
+        site.sql(f"TRUNCATE TABLE $db_cdc.{table}")
+    eventually(copied, names)
 
 
 def test_a_halt_is_cleared_by_the_running_worker_once_its_cause_is_gone(site):

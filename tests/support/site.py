@@ -21,7 +21,7 @@ from tests.support.events import CUSTOMERS, SECRET
 from tests.support.recordings import partition_of
 
 # It hides what only the extras bring. pyarrow would import it, which slows every command's start.
-_PLAIN_INSTALL = str(Path(__file__).with_name("plain_install"))
+PLAIN_INSTALL = str(Path(__file__).with_name("plain_install"))
 
 
 def eventually(read, wanted, seconds=60):
@@ -89,7 +89,7 @@ class Site:
             "batch": {"seconds": 0.05},
             "tables": {},
         }
-        self.environment = {"TZ": "America/St_Johns", "COLUMNS": "200", "PYTHONPATH": _PLAIN_INSTALL}
+        self.environment = {"TZ": "America/St_Johns", "COLUMNS": "200", "PYTHONPATH": PLAIN_INSTALL}
         self.partitions = {}
         self.output = ""  # of every command that has been waited for
         self._running = []
