@@ -26,5 +26,9 @@ class Context:
         """Makes the worker exit."""
         self.failure = self.failure or failure
 
+    def known_partitions(self, table: str) -> list[Partition]:
+        """As of the watcher's last look."""
+        return (self.partitions or {}).get(table, [])
+
     def partitions_of(self, table: str) -> list[Partition]:
         return self.cluster.partitions(self.config.table(table).reads)

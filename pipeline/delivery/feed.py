@@ -13,9 +13,10 @@ from pipeline.events.partition import Partition
 _PIECE_BYTES = 2 * 2**20  # of records; fewer are not worth a turn of the agent
 _PIECES_IN_FLIGHT = 2  # the next is read while one is decoded
 _BATCHES_IN_MEMORY = 4  # of full size, for all tables together
+_TRICKLE = 500  # records in one read
 _BACKLOG_OFFSETS = 5000
 _BACKLOG_PATIENCE = 10  # times batch.seconds
-_IDLE_SECONDS = 0.1
+_IDLE_SECONDS, _NAP_SECONDS = 0.1, 0.02
 
 
 @dataclass(eq=False)
@@ -61,6 +62,7 @@ class Feed:
         self._limits = limits
         self._queues = {lane: Queue(lane.opening) for lane in lanes}
         self._lanes: dict[Partition, Lane] = {}
+        self._trickling = False
 
     @property
     def drained(self) -> bool:
@@ -73,8 +75,7 @@ class Feed:
             self._follow(lane, queue)
         crowded = self._crowded()
         if reading and not crowded and not self._is_ahead():
-            for run in self._reader.read(self._patience()):
-                self._add(run)
+            self._read()
         else:
             time.sleep(0.003)
         due = []
@@ -104,6 +105,14 @@ class Feed:
             self._lanes |= dict.fromkeys(wanted, lane)
             queue.reopen(opening)
         queue.reading = wanted
+
+    def _read(self) -> None:
+        if self._trickling:  # else every few records would cost a turn
+            time.sleep(min(self._limits.seconds / 8, _NAP_SECONDS))
+        runs = list(self._reader.read(_IDLE_SECONDS if self.drained else 0.01))
+        self._trickling = bool(runs) and runs[-1].at_end and sum(len(run.messages) for run in runs) < _TRICKLE
+        for run in runs:
+            self._add(run)
 
     def _add(self, run: Run) -> None:
         lane = self._lanes[run.partition]
@@ -142,6 +151,3 @@ class Feed:
         for queue in self._queues.values():
             held += queue.size + sum(work.piece.size + work.batch.size for work in queue.storing)
         return held >= _BATCHES_IN_MEMORY * self._limits.bytes
-
-    def _patience(self) -> float:
-        return _IDLE_SECONDS if self.drained else 0.01

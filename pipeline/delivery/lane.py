@@ -167,7 +167,7 @@ class Lane:
         """A halt that a batch raised is tried afresh, and is stored again if its cause is still there."""
         if not opening.partitions:  # a worker with no share of the table cannot tell
             return
-        known = (self._context.partitions or {}).get(self.name, [])
+        known = self._context.known_partitions(self.name)
         of_others = {each.by_name for each in known if each not in opening.partitions}
         standing = {(*place, halt.kind) for place, halt in opening.halts.items()}
         # While another halt keeps the partitions from being looked at, theirs may well stand too.

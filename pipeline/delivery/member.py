@@ -10,11 +10,13 @@ from pipeline.config.settings import KafkaSettings
 from pipeline.delivery.cursor import Cursor
 from pipeline.delivery.kafka import denial, new_consumer
 from pipeline.errors import Fatal
+from pipeline.events.partition import Partition
 from pipeline.wording import counted
 
 log = logging.getLogger(__name__)
 
 _COMMIT_AGAIN_SECONDS = 2
+_REBALANCE_SECONDS = 3
 
 
 class Share:
@@ -23,6 +25,15 @@ class Share:
     def __init__(self, partitions: list[TopicPartition] | None = None) -> None:
         self.settled = partitions is not None
         self.places = {(each.topic, each.partition) for each in partitions or ()}
+        self._made_at = time.monotonic()
+
+    @property
+    def awaited(self) -> bool:
+        """A rebalance is likely to end any moment."""
+        return not self.settled and time.monotonic() - self._made_at < _REBALANCE_SECONDS
+
+    def own(self, partitions: list[Partition]) -> list[Partition]:
+        return [partition for partition in partitions if partition.by_name in self.places]
 
 
 class Member:

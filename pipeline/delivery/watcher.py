@@ -62,12 +62,12 @@ class Watcher:
         wake = self._context.wake_watcher
         while True:
             wake.clear()
-            self._step("tables", 0, self._open_tables)
             self._step("topics", _TOPICS_SECONDS, self._find_topics)
+            self._step("tables", 0, self._open_tables)
             self._step("check", _CHECK_SECONDS, self._end_stale_openings)
             self._step("ends", _TOPICS_SECONDS, self._note_unread_ends)
             self._step("heartbeats", 1, self._record_heartbeats)
-            wake.wait(0.25 if any(lane.opening.ended for lane in self._lanes) else 1)
+            wake.wait(0.1 if any(lane.opening.ended for lane in self._lanes) else 1)
 
     def _purge_now_and_then(self) -> None:
         while True:
@@ -109,10 +109,10 @@ class Watcher:
             migrate(context.server)
             context.migrated = True
         for lane in self._lanes:
-            if lane.due and not context.failure:
-                share = self._member.share
-                partitions = (context.partitions or {}).get(lane.name, [])
-                lane.open(share, [each for each in partitions if each.by_name in share.places])
+            share, known = self._member.share, context.known_partitions(lane.name)
+            # Opened in mid-rebalance, it would have to be opened again at once.
+            if lane.due and not context.failure and not (known and share.awaited):
+                lane.open(share, share.own(known))
 
     def _end_stale_openings(self) -> None:
         """A table with no traffic has no insert to tell it of a rebuild, a DROP or a restore."""
@@ -152,7 +152,7 @@ class Watcher:
     def _note_unread_ends(self) -> None:
         """The reader knows where a partition ends only while it reads it."""
         for lane in self._lanes:
-            known = (self._context.partitions or {}).get(lane.name, [])
+            known = self._context.known_partitions(lane.name)
             for cursor in lane.last_cursors:
                 if (cursor.halt or not lane.opening.cursors) and cursor.partition in known:
                     cursor.end = self._context.cluster.offsets(cursor.partition).stop

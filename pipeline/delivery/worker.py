@@ -50,10 +50,7 @@ class Worker:
     def turn(self) -> list[tuple[Lane, Work]]:
         """One round of the reading loop. It blocks for a tenth of a second at most, and never raises."""
         try:
-            known = self.context.partitions or {}
-            self._member.turn(
-                sorted({partition.topic for partitions in known.values() for partition in partitions})
-            )
+            self._member.turn(self._topics())
             for lane in self.lanes:
                 if not lane.opening.ended and not self._is_current(lane, lane.opening):
                     lane.end(lane.opening)
@@ -90,16 +87,19 @@ class Worker:
             for cursor in opening.cursors
         ]
 
+    def _topics(self) -> list[str]:
+        known = (self.context.partitions or {}).values()
+        return sorted({partition.topic for partitions in known for partition in partitions})
+
     def _is_current(self, lane: Lane, opening: Opening) -> bool:
-        share, known = self._member.share, (self.context.partitions or {}).get(lane.name, [])
-        mine = [partition for partition in known if partition.by_name in share.places]
+        share = self._member.share
+        mine = share.own(self.context.known_partitions(lane.name))
         return opening.partitions == mine and (opening.share is share or not mine)
 
     def _is_idle(self) -> bool:
-        known = self.context.partitions
-        if known is None:
+        if self.context.partitions is None:
             return False
-        topics = sorted({partition.topic for partitions in known.values() for partition in partitions})
+        topics = self._topics()
         if topics and not (topics == self._member.topics and self._member.share.settled):
             return False
         return all(
