@@ -7,7 +7,9 @@ from pathlib import Path
 from agents.wiring import build_app
 from pipeline.config.load import load_config
 from pipeline.errors import Problem
+from pipeline.privacy.core_dumps import forbid_core_dumps
 
+forbid_core_dumps()
 try:
     app = build_app(load_config(Path(os.environ.get("BREW_CDC_CONFIG", "brew-cdc.toml"))))
 except Problem as problem:

@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from tests.support.events import encoded, event, pseudonym, tombstone
+from tests.support.events import UNCHANGED, encoded, event, pseudonym, tombstone
 from tests.support.recordings import partition_of
 
-UNCHANGED = "__debezium_unavailable_value"
 COLUMNS = {
     "id": {"type": "bigint", "rule": "keep"},
     "n": {"type": "integer", "rule": "keep"},

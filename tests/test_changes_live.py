@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import pytest
 
-from tests.support.events import pseudonym
+from tests.support.events import kept, pseudonym
 from tests.support.oracle import differences
 from tests.support.site import eventually
 
@@ -21,10 +21,6 @@ KEYS = {
     "numeric": ["0", "1.5", "1" + "0" * 80, "-0.001"],
     "bytea": ["\\x", "\\x00", "\\x0000", "\\xff80"],
 }
-
-
-def kept(**types):
-    return {name: {"type": type, "rule": "keep"} for name, type in types.items()}
 
 
 def source_rows(database, query):

@@ -7,13 +7,13 @@ import pytest
 from pipeline.config.load import parse_config
 from pipeline.erasure.request import from_arguments, from_file
 from pipeline.errors import BadUsage
-from tests.support.events import CUSTOMERS, customer, encoded, event, key_change, pseudonym
+from pipeline.privacy.suppression import Suppression
+from tests.support.events import CUSTOMERS, NEW_SECRET, customer, encoded, event, key_change, pseudonym
 from tests.support.recordings import Record
 from tests.support.site import eventually
 
 ID = {"type": "bigint", "rule": "keep"}
 HASHED_ID = {"type": "bigint", "rule": "hash"}
-NEW_SECRET = "the secret that replaces the first one"
 
 
 def add_shop(site, id_column=ID):
@@ -260,6 +260,11 @@ def test_a_doubtful_key_file_is_refused(tmp_path, data, message):
     (tmp_path / "keys").write_bytes(data)
     with pytest.raises(BadUsage, match=message):
         from_file(settings(), tmp_path / "keys")
+
+
+def test_the_tags_on_a_stored_list_never_change():
+    stored = pseudonym('["customers", "7", "Zo\\u00eb \\"B\\""]', NEW_SECRET)
+    assert Suppression(NEW_SECRET).tag("customers", ["7", 'Zoë "B"']) == stored
 
 
 def test_arguments_are_grouped_by_the_key():

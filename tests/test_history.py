@@ -6,18 +6,13 @@ from datetime import UTC, datetime
 from pipeline.clickhouse import catalog
 from pipeline.clickhouse.purge import purge_if_due
 from pipeline.clickhouse.server import Server
-from tests.support.events import anonymized, customer, encoded, event, pseudonym, tombstone
+from tests.support.events import UNCHANGED, anonymized, customer, encoded, event, kept, pseudonym, tombstone
 from tests.support.recordings import Record
 from tests.support.site import eventually
 from tests.support.watching import change
 
-UNCHANGED = "__debezium_unavailable_value"
 START = 1_790_000_000  # in seconds; `at` counts from here
 DAY = 86400
-
-
-def kept(**types):
-    return {name: {"type": kind, "rule": "keep"} for name, kind in types.items()}
 
 
 def at(second, op, row=None, **more):

@@ -3,13 +3,9 @@
 import threading
 from contextlib import contextmanager
 
-from confluent_kafka import TopicPartition
-
 from pipeline.sample.load import load
-from tests.support.events import CUSTOMERS, anonymized, customer, event, pseudonym
+from tests.support.events import CUSTOMERS, NEW_SECRET, anonymized, customer, event, pseudonym
 from tests.support.site import eventually
-
-NEW_SECRET = "the secret that replaces the first one"
 
 
 @contextmanager
@@ -38,12 +34,6 @@ def stored_tables(site):
     return {row["name"] for row in rows}
 
 
-def expire(site, ends):
-    admin = site.broker.admin()
-    for answer in admin.delete_records([TopicPartition(site.topic(), *end) for end in ends.items()]).values():
-        answer.result()
-
-
 def test_new_rules_and_a_new_secret_are_swapped_in_under_a_reader_and_a_worker(site):
     table = site.table(partitions=2)
     site.produce([event("c", customer(id)) for id in range(200)])
@@ -60,7 +50,7 @@ import os
 from pipeline.commands.main import main
 from pipeline.delivery.session import Session
 real = Session.store
-Session.store = lambda session, prepared: (real(session, prepared), prepared.results and os._exit(9))
+Session.store = lambda session, batch: (real(session, batch), batch.results and os._exit(9))
 main()
 """
     site.config["batch"]["rows"] = 50
@@ -98,7 +88,7 @@ def test_a_rebuild_that_would_lose_rows_is_refused(site):
     table["columns"]["status"] = {"type": "text", "rule": "ip"}
     assert "5 more events are unusable" in site.command("rebuild", "customers", code=3).stderr
     table["columns"]["status"] = {"type": "text", "rule": "redact", "value": "x"}
-    expire(site, {0: 2})
+    site.expire({0: 2})
     assert "rebuild customers --snapshot" in site.command("rebuild", "customers", code=3).stderr
     assert site.statuses() == dict.fromkeys(range(5), "active")
 
@@ -129,7 +119,7 @@ def test_a_column_is_retyped_by_a_snapshot_once_the_topic_has_expired(site, conn
         gone = min(site.statuses())
         site.command("forget", "customers", f"id={gone}", "--yes")
         eventually(lambda: len(site.commits()), 4)
-        expire(site, {partition: offset for partition, (offset, _) in site.commits().items()})
+        site.expire({partition: offset for partition, (offset, _) in site.commits().items()})
 
         brew_database.execute(
             "ALTER TABLE customers ALTER points DROP DEFAULT, ALTER points TYPE int USING points::int"

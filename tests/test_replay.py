@@ -3,8 +3,6 @@
 import time
 from datetime import UTC, datetime
 
-from confluent_kafka import TopicPartition
-
 from tests.support.events import CUSTOMERS, customer, event, raw
 from tests.support.site import eventually
 
@@ -93,9 +91,7 @@ def test_a_retry_applies_what_was_mended_and_overwrites_no_newer_row(site):
     assert "does_not_fit: storing the value would wrap" in site.command("dlq", "list").stdout
 
     table["columns"]["n"]["type"] = "integer"
-    admin = site.broker.admin()
-    for answer in admin.delete_records([TopicPartition(site.topic(), 0, 1)]).values():
-        answer.result()
+    site.expire({0: 1})
     assert site.json("dlq", "retry", code=1) == {"customers": {"applied": 3, "unusable": 1, "gone": 1}}
     assert site.rows(columns="*") == [{"id": 1, "n": 70_000}, {"id": 2, "n": 2}]
     assert [letter[0] for letter in site.dead_letters()] == [0, 7]

@@ -3,12 +3,21 @@
 import json
 
 from tests.support import recordings
-from tests.support.events import CUSTOMERS, customer, encoded, event, key_change, pseudonym, raw, tombstone
+from tests.support.events import (
+    CUSTOMERS,
+    UNCHANGED,
+    customer,
+    encoded,
+    event,
+    key_change,
+    pseudonym,
+    raw,
+    tombstone,
+)
 from tests.support.recordings import Record
 from tests.support.registry import Registry
 from tests.support.site import eventually
 
-UNCHANGED = "__debezium_unavailable_value"
 KEEP = {"rule": "keep"}
 DOCS = {
     "id": {"type": "bigint", "rule": "keep"},

@@ -20,7 +20,7 @@ from pipeline.errors import BadUsage, Halt
 from pipeline.privacy.suppression import Suppression
 from pipeline.tail.run import Request, tail
 from tests.support import recordings
-from tests.support.events import CUSTOMERS, customer, encoded, event, pseudonym, raw, tombstone
+from tests.support.events import CUSTOMERS, customer, encoded, event, kept, pseudonym, raw, tombstone
 from tests.support.registry import Registry
 
 OURS = ["op", "ts_ms", "source_db", "source_table", "before", "source"]
@@ -30,10 +30,6 @@ OUTBOX = {
     "aggregate_id": {"type": "text", "rule": "hash"},
     "payload": {"type": "jsonb", "rule": "json", "paths": {"email": "email"}},
 }
-
-
-def kept(**types):
-    return {name: {"type": kind, "rule": "keep"} for name, kind in types.items()}
 
 
 def play(site, name, format="json"):

@@ -2,11 +2,12 @@
 
 import signal
 
+import psutil
 import pytest
 from confluent_kafka import Producer
 
 from pipeline.config.settings import FIXED_KAFKA_OPTIONS
-from tests.support.events import anonymized, customer, event, raw, tombstone
+from tests.support.events import UNCHANGED, anonymized, customer, event, raw, tombstone
 from tests.support.site import eventually
 
 
@@ -50,9 +51,7 @@ def test_a_batch_of_many_pieces_is_one_insert_that_misses_nothing_of_any(site):
     site.table()
     site.config["batch"] = {"seconds": 3600, "rows": 903}
     snapshot = [event("r", customer(id, "large", dropped="x" * 10_000)) for id in range(450)]
-    unchanged = [
-        event("u", customer(id, "__debezium_unavailable_value", dropped="x" * 10_000)) for id in range(450)
-    ]
+    unchanged = [event("u", customer(id, UNCHANGED, dropped="x" * 10_000)) for id in range(450)]
     site.produce([raw(b"{first"), *snapshot, *unchanged, event("d", customer(0)), raw(b"{last")])
     worker = site.start()
     eventually(site.statuses, dict.fromkeys(range(1, 450), "large"))
@@ -170,6 +169,7 @@ def test_a_signal_flushes_commits_and_exits_0(site, how, program, arguments):
     site.produce([event("c", customer(3))])
     eventually(lambda: worker.metric('brew_cdc_lag_events{table="customers"}'), 1)
     assert len(site.statuses()) == 3
+    assert psutil.Process(worker.pid).rlimit(psutil.RLIMIT_CORE) == (0, 0)
     assert worker.stop(how) == 0
     assert len(site.statuses()) == 4
     assert site.commits()[0][0] == 4

@@ -8,6 +8,7 @@ import click
 
 from pipeline import commands
 from pipeline.errors import Problem, internal_error
+from pipeline.privacy.core_dumps import forbid_core_dumps
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -28,6 +29,7 @@ def cli() -> None:
 
 
 def main() -> None:
+    forbid_core_dumps()
     for module in pkgutil.iter_modules(commands.__path__):
         if module.name not in ("main", "options"):
             cli.add_command(importlib.import_module(f"{commands.__name__}.{module.name}").command)

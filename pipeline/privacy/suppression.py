@@ -1,7 +1,7 @@
 """The list of forgotten rows. It holds tags: hashes under a key of its own, which outlives any secret."""
 
-import json
 from collections.abc import Callable, Iterable, Iterator
+from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
 from pipeline.config.settings import Config
@@ -37,7 +37,8 @@ class Suppression:
             self._tags.setdefault((table, columns, form), set()).add(tag)
 
     def tag(self, table: str, texts: Iterable[str]) -> str:
-        return self._hash(json.dumps([table, *texts]))
+        """Over a JSON list. Every event is tagged, and this is several times as fast as `json.dumps`."""
+        return self._hash(f"[{', '.join(map(encode_basestring_ascii, (table, *texts)))}]")
 
     def entry(self, table: str, values: dict[str, str], form: str = "source") -> Entry:
         return Entry(table, tuple(values), form, self.tag(table, values.values()))

@@ -13,10 +13,8 @@ from pipeline.events.changes import NEW_KEY
 from pipeline.rows.arrow import VERSION, tuples
 from pipeline.rows.layout import Layout
 
-STORED, MOVED = (
-    "stored",
-    "moved",
-)  # the _op of a looked-up row: a key's current row, or values on their way to it
+# The _op of a looked-up row: a key's current row, or values on their way to it.
+STORED, MOVED = "stored", "moved"
 
 Sources = dict[str, int | None]  # {column: the row that has its value, or None if none is known}
 
@@ -35,13 +33,18 @@ def fill(rows: pa.Table, layout: Layout, look_up: Callable[[pa.Table], pa.Table]
     wanted = pc.is_valid(rows["_unknown"])
     if moving:
         wanted = pc.or_(wanted, pc.is_in(rows["_lsn"], rows["_lsn"].filter(announces)))
-    every = pa.concat_tables([look_up(rows.filter(wanted).select(layout.key)), rows]).combine_chunks()
+    keys = rows.filter(wanted).select(layout.key)
+    # Tracing is slow, and needs only these keys' rows. A key's first column sets most others aside.
+    traced = pc.is_in(rows[layout.key[0]], keys[0].combine_chunks())
+    every = pa.concat_tables([look_up(keys), rows.filter(traced)]).combine_chunks()
     columns = [column.physical for column in layout.columns if column.physical not in layout.key]
     changes, moves = _trace(every, layout, columns)
     moved = _gathered(every, moves, columns)
     live = pa.repeat(pa.scalar(0, pa.uint8()), len(moved))
     moved = moved.set_column(moved.column_names.index("_deleted"), "_deleted", live)
-    return Filled(_gathered(every, changes, columns), moved)
+    return Filled(
+        pa.concat_tables([_gathered(every, changes, columns), rows.filter(pc.invert(traced))]), moved
+    )
 
 
 def _trace(

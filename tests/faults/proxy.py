@@ -2,14 +2,14 @@
 
 import http.client
 import socket
-import ssl
 import threading
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 import psutil
-import trustme
+
+from tests.support.tls import server_context
 
 
 class Cut(ConnectionError):
@@ -31,11 +31,7 @@ class Proxy:
         self._server.handle_error = lambda *_: None  # clients are killed in mid-request
         self.url = f"{'https' if ca_file else 'http'}://127.0.0.1:{self._server.server_port}"
         if ca_file:
-            authority = trustme.CA()
-            authority.cert_pem.write_to_path(ca_file)
-            tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            authority.issue_cert("127.0.0.1").configure_cert(tls)
-            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+            self._server.socket = server_context(ca_file).wrap_socket(self._server.socket, server_side=True)
 
     def heal(self):
         self.before = self.after = lambda sql: None

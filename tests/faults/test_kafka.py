@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from confluent_kafka import Producer, TopicPartition
+from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
 from stack.kafka import SASL_PASSWORD
@@ -27,11 +27,6 @@ def administer(site, action, request):
 def add_partitions(site, table, total):
     administer(site, "create_partitions", NewPartitions(site.topic(table), total))
     site.partitions[site.topic(table)] = total
-
-
-def expire(site, offset, partition=0):
-    """What retention does: the partition begins at this offset."""
-    administer(site, "delete_records", TopicPartition(site.topic(), partition, offset))
 
 
 def test_one_worker_outlasts_an_absent_broker_registry_and_topic_and_their_restarts(site):
@@ -137,7 +132,7 @@ def test_a_compacted_topic_has_gaps_but_no_holes(site):
 def test_retention_halts_the_table_it_overtakes_and_a_first_start_after_it_is_incomplete(site):
     site.table()
     site.produce([event("c", customer(id)) for id in range(4)])
-    expire(site, 2)
+    site.expire({0: 2})
     worker = site.start()
     eventually(lambda: list(site.statuses()), [2, 3])
     assert f"offsets 0 to 1 of {site.topic()}[0] had expired" in site.conditions()["customers", "incomplete"]
@@ -145,7 +140,7 @@ def test_retention_halts_the_table_it_overtakes_and_a_first_start_after_it_is_in
     os.kill(worker.pid, signal.SIGSTOP)
     time.sleep(1)  # its last fetch, which waits a quarter of that, must come back empty
     site.produce([event("c", customer(id)) for id in range(4, 9)])
-    expire(site, 7)
+    site.expire({0: 7})
     os.kill(worker.pid, signal.SIGCONT)
     worker.wait_for_log("[offsets-lost]")
     assert worker.stop() == 0

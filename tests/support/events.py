@@ -9,6 +9,8 @@ from tests.support.recordings import Record
 
 SECRET = "a-secret-for-tests-0123456789abcdef"
 
+NEW_SECRET = "the secret that replaces the first one"
+UNCHANGED = "__debezium_unavailable_value"
 CUSTOMERS = {
     "id": {"type": "bigint", "rule": "keep"},
     "email": {"type": "text", "rule": "email"},
@@ -23,6 +25,11 @@ _lsns = itertools.count(1000, 10)
 def pseudonym(text, secret=SECRET):
     """The contract's formula, written without the product's code."""
     return None if text is None else hmac.new(secret.encode(), text.encode(), hashlib.sha256).hexdigest()[:32]
+
+
+def kept(**types):
+    """Columns that the config keeps."""
+    return {name: {"type": kind, "rule": "keep"} for name, kind in types.items()}
 
 
 def customer(id, status="active", **more):

@@ -2,15 +2,13 @@
 
 import base64
 import json
-import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-import trustme
-
 from pipeline.embedded.processes import free_port
 from tests.support import recordings
+from tests.support.tls import server_context
 
 
 class Registry:
@@ -30,12 +28,7 @@ class Registry:
         self.port = free_port()
         self.url = f"{'https' if ca_file else 'http'}://127.0.0.1:{self.port}"
         self._server = None
-        self._tls = None
-        if ca_file:
-            authority = trustme.CA()
-            authority.cert_pem.write_to_path(ca_file)
-            self._tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            authority.issue_cert("127.0.0.1", "localhost").configure_cert(self._tls)
+        self._tls = ca_file and server_context(ca_file)
         if recording:
             self.load(recording)
 

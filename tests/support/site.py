@@ -141,6 +141,13 @@ class Site:
         assert producer.flush(60) == 0
         assert not failures
 
+    def expire(self, starts):
+        """What retention does: each of customers' partitions now begins at its offset in `starts`."""
+        admin = self.broker.admin()
+        places = [TopicPartition(self.topic(), *start) for start in starts.items()]
+        for answer in admin.delete_records(places).values():
+            answer.result()
+
     def write_config(self, port=None):
         """Returns the file. Each gets a name and a port of its own, so that workers can run side by side."""
         file = self.folder / f"{uuid.uuid4().hex[:8]}.toml"
