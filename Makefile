@@ -7,6 +7,9 @@ BIN = .venv/bin
 SECONDS ?= 60
 SEED ?= 1
 
+# Only what is imported gets compiled, and must then be kept: the tests start hundreds of commands.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: help demo stack test lint format bench chaos hooks constraints
 
 help: ## List these targets
@@ -19,7 +22,6 @@ stack: .venv/demo-installed ## Run real Postgres, Kafka, Debezium and ClickHouse
 	@$(BIN)/python -m stack $(ARGS)
 
 test: .venv/dev-installed ## Run the tests; ARGS go to pytest, as in ARGS="-m 'not stack'"
-	@$(BIN)/python -m compileall -q agents pipeline  # hundreds of commands start, and may not cache it themselves
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev-installed ## Check style, formatting and types
@@ -32,7 +34,6 @@ format: .venv/dev-installed ## Format the code and mend what ruff can
 	$(BIN)/ruff format
 
 bench: .venv/dev-installed ## Measure speed on the real stack
-	@$(BIN)/python -m compileall -q agents pipeline
 	$(BIN)/python -m benchmarks $(ARGS)
 
 chaos: .venv/dev-installed ## Inject random faults under load: make chaos SECONDS=600 SEED=7
@@ -52,5 +53,5 @@ $(BIN)/pip:
 
 .venv/%-installed: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing brew-cdc[$*] into .venv"
-	@$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[$*]'
+	@$(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt --editable '.[$*]'
 	@touch $@

@@ -25,6 +25,8 @@ def site(tmp_path, clickhouse, kafka):
     """A group, topics and a ClickHouse database of the test's own, on Apache Kafka."""
     with Site(tmp_path, clickhouse, kafka) as made:
         yield made
+    made.delete_topics()
+    made.drop_databases()
 
 
 @pytest.fixture
@@ -32,3 +34,4 @@ def embedded_site(tmp_path, clickhouse):
     """The same on the embedded broker: it needs no Java, but takes seconds to join."""
     with EmbeddedBroker() as broker, Site(tmp_path, clickhouse, broker) as made:
         yield made
+    made.drop_databases()

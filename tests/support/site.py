@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 import uuid
+from concurrent.futures import wait
 from decimal import Decimal
 from pathlib import Path
 
@@ -102,6 +103,17 @@ class Site:
             running.child.kill()
             running.child.stop()
             print(running.log)
+
+    def delete_topics(self):
+        """A shared broker would have to recover them after each crash. Some may be gone, or were never made."""
+        if self.partitions:
+            admin = self.broker.admin()
+            wait(admin.delete_topics(list(self.partitions)).values())
+
+    def drop_databases(self):
+        """A thousand idle tables would cost a shared server a fifth of a core."""
+        for database in ("$db", "$db_cdc"):
+            self.sql(f"DROP DATABASE IF EXISTS {database} SYNC")
 
     def table(self, name="customers", columns=CUSTOMERS, *, partitions=1, create=True, **settings):
         """Configures a table, and creates its topic unless `topic` names one that something else makes."""
