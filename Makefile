@@ -22,7 +22,7 @@ stack: .venv/demo-installed ## Run real Postgres, Kafka, Debezium and ClickHouse
 	@$(BIN)/python -m stack $(ARGS)
 
 test: .venv/dev-installed ## Run the tests; ARGS go to pytest, as in ARGS="-m 'not stack'"
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/dev-installed ## Check style, formatting and types
 	$(BIN)/ruff check
