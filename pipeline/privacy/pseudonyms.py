@@ -22,7 +22,7 @@ class KeyedHash:
         return digest.hex()[:DIGITS]
 
     def digests(self, texts: Iterable[str]) -> bytearray:
-        """End to end. Hashing many side by side takes a tenth of the time that `hmac` does."""
+        """End to end. Hashing many side by side is several times as fast as one by one."""
         messages = list(map(str.encode, texts))
         joined = bytearray(DIGEST_BYTES * len(messages))
         hmac_sha256(self._key, messages, out=joined)
