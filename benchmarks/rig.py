@@ -21,6 +21,7 @@ from pipeline.embedded.processes import Child, free_port
 from stack.kafka import Kafka
 from tests.support.site import PLAIN_INSTALL
 
+STUCK_SECONDS = 120
 COLUMNS = {
     "id": {"type": "bigint", "rule": "keep"},
     "email": {"type": "text", "rule": "email"},
@@ -120,7 +121,7 @@ class Rig:
                 if (committed := _committed(group, places)) > done:
                     done, progressed = committed, time.monotonic()
                     first = first or (done, progressed)
-                if time.monotonic() - progressed > 120 or any(
+                if time.monotonic() - progressed > STUCK_SECONDS or any(
                     child.poll() is not None for child in turn.processes
                 ):
                     log = self.folder / f"{turn.name}.log"

@@ -9,7 +9,7 @@ from pipeline.clickhouse.dead_letters import DeadLetter
 from pipeline.delivery.reader import Run
 from pipeline.errors import Halt
 from pipeline.events.partition import Partition
-from pipeline.rows.transform import Result
+from pipeline.rows.result import Result
 
 
 @dataclass(eq=False)

@@ -11,7 +11,8 @@ from pipeline.events.partition import Partition
 from pipeline.rows import toast
 from pipeline.rows.arrow import tuples
 from pipeline.rows.collapse import collapse
-from pipeline.rows.transform import Result, count_ops
+from pipeline.rows.result import Result
+from pipeline.rows.transform import count_ops
 
 
 class Written(NamedTuple):

@@ -2,6 +2,7 @@
 
 import io
 import json
+from functools import cache, partial
 from typing import Any
 
 import fastavro
@@ -19,7 +20,7 @@ _PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "st
 class Writer:
     """One writer schema, ready to read with."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, header: bytes = b"") -> None:
         named: dict[str, Any] = {}
         given = json.loads(text)
         parsed = fastavro.parse_schema(given, named)
@@ -30,13 +31,18 @@ class Writer:
         fields = {field["name"]: avro_branch(field["type"], named) for field in top.get("fields", ())}
         op, after = (fields.get(name, {}).get("type") for name in ("op", "after"))
         enveloped = op in ("string", "enum") and after == "record"
-        self._envelope = None
+        self._envelope = reader = None
         if enveloped:
-            self._envelope = envelope_reader(avro_branch(self._plain, plain_named), plain_named, _HEADER)
+            reader = cache(
+                partial(envelope_reader, avro_branch(self._plain, plain_named), plain_named, _HEADER)
+            )
+            self._envelope = reader(True)
         columns = (fields["after"] if enveloped else top).get("fields", ())
         self.schema = Schema(
             {column["name"]: from_avro(column["type"], named) for column in columns},
             {column["name"]: column["aliases"] for column in columns if "aliases" in column},
+            header,
+            reader,
         )
 
     def read(self, data: bytes, envelopes: bool) -> Any:
@@ -69,7 +75,7 @@ class Writers:
         if text is None:
             raise Unusable("unknown_schema")
         try:
-            writer = self._known[header] = Writer(text)
+            writer = self._known[header] = Writer(text, header)
         except Exception:
             raise Unusable("bad_schema") from None
         return writer

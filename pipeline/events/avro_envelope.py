@@ -6,6 +6,7 @@ handles numbers, text and their unions with null, and hands any other field to f
 """
 
 import io
+import re
 import struct
 from collections.abc import Callable
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any
 
 import fastavro
 
+from pipeline.events.avro_pattern import Path, pattern
 from pipeline.events.envelope import Envelope, Source
 from pipeline.types.wire import avro_branch
 
@@ -32,22 +34,32 @@ _ALIKE = {"int": "long"}
 _SOURCE_TYPES = {"lsn": "long", "sequence": "string", "ts_ms": "long", "ts_us": "long"}
 
 
-def envelope_reader(schema: dict[str, Any], named: dict[str, Any], start: int) -> Callable[[bytes], Envelope]:
-    """`schema` is parsed, has no logical types, and `named` holds its definitions."""
+def envelope_reader(
+    schema: dict[str, Any], named: dict[str, Any], start: int, whole: bool = True
+) -> Callable[[bytes], Envelope]:
+    """`schema` is parsed, has no logical types, and `named` holds its definitions.
+
+    Unless `whole`, it is twice as fast, reads only the lsn of `source`, and may refuse a good record.
+    """
     compiler = _Compiler(named)
     reading = f"p = {start}; before = after = lsn = sequence = ts_ms = ts_us = None\n"
     code = ""
-    for field in schema["fields"]:
+    for place, field in enumerate(schema["fields"]):
         name, kind = field["name"], field["type"]
         if name == "before":
-            reading += "before = partial(read_before, d, p)\n" + compiler.value(kind, None, compiler.skipped)
+            present = "d[p]" if isinstance(kind, list) and kind[0] == "null" else "True"
+            reading += f"if {present}: before = partial(read_before, d, p)\n"
+            reading += compiler.value(kind, None, compiler.skipped)
             code += "def read_before(d, p):\n" + _block(
                 compiler.value(kind, "row", compiler.row) + "return row\n"
             )
-        elif name == "source":
-            reading += compiler.value(kind, None, compiler.source)
         elif name == "after":
             reading += compiler.value(kind, "after", compiler.row)
+        elif name == "source" and not whole:
+            reading += compiler.rest(schema["fields"][place:])
+            break
+        elif name == "source":
+            reading += compiler.value(kind, None, compiler.source)
         else:
             reading += compiler.value(kind, "op" if name == "op" else None)
     reading += "if p != len(d): raise ValueError('written with another schema')\n"
@@ -104,6 +116,15 @@ class _Compiler:
         types = {field["name"]: avro_branch(field["type"], self._named)["type"] for field in fields}
         wanted = {name: name for name, kind in _SOURCE_TYPES.items() if types.get(name) == kind}
         return "".join(self.value(field["type"], wanted.get(field["name"])) for field in fields) or "pass\n"
+
+    def rest(self, fields: list[dict[str, Any]]) -> str:
+        """Takes the op and the lsn from the record's last fields, in one match."""
+        groups: dict[Path, str] = {("op", "string"): "op", ("source", "lsn", "long"): "lsn"}
+        rest = re.compile(pattern({"type": "record", "fields": fields}, self._named, groups), re.DOTALL)
+        return (
+            f"m = {self._constant(rest.match)}(d, p); p = m.end()\n"
+            "op = m['op'][1:].decode(); lsn = long(m['lsn'], 0)[0]\n"
+        )
 
     def _constant(self, value: Any) -> str:
         name = f"c{len(self.scope)}"

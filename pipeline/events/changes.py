@@ -19,13 +19,13 @@ from pipeline.events.names import match_columns
 from pipeline.events.outbox import outbox_row
 
 UPSERTS = frozenset("cur")
-NEW_KEY = (
-    "k"  # not Debezium's: it follows the delete of a key change, and holds the key that the row moves to
-)
+# Not Debezium's op: it follows the delete of a key change, and holds the key that the row moves to.
+NEW_KEY = "k"
+NEW_KEY_HEADER = "__debezium.newkey"
+MAX_LSN = 2**64 - 1
 
 _NOWHERE = Source()
 _LAST_OF_SEQUENCE = re.compile(r'"(\d{1,20})"\s*\]$')
-_MAX_LSN = 2**64 - 1
 
 
 class Change(msgspec.Struct, gc=False):
@@ -42,8 +42,7 @@ class Change(msgspec.Struct, gc=False):
     @property
     def microseconds(self) -> int:
         """When the source made the change, or 0."""
-        moment = self.source.ts_us or (self.source.ts_ms or 0) * 1000
-        return moment if 0 < moment < 2**53 else 0
+        return self.source.microseconds
 
 
 class Stop(Exception):
@@ -70,6 +69,7 @@ class ChangeReader:
     ) -> None:
         self.wrapped = wrapped
         self.unwrapped = unwrapped or table.envelope == "unwrapped"
+        self.max_bytes = max_bytes
         self._table = table
         self._key = frozenset(table.key)
         self._values = Decoder(writers, max_bytes, envelopes=table.envelope == "auto")
@@ -80,19 +80,17 @@ class ChangeReader:
         add = events.changes.append
         decode = self._values.decode
         message: Any
-        for message, event in zip(messages, self._values.plain_envelopes(messages), strict=True):
+        for message in messages:
             try:
-                schema = None
-                if not (event and event.source):
-                    value = message.value()
-                    event, schema = decode(value) if value else (None, None)
-                    if type(event) is not Envelope:
-                        self._read_bare(message, event, schema, events)
-                        continue
+                value = message.value()
+                event, schema = decode(value) if value else (None, None)
+                if type(event) is not Envelope:
+                    self._read_bare(message, event, schema, events)
+                    continue
                 self.wrapped = True
                 op, source = event.op, event.source or _NOWHERE
                 lsn = source.lsn
-                if type(lsn) is not int or not 0 < lsn <= _MAX_LSN:
+                if type(lsn) is not int or not 0 < lsn <= MAX_LSN:
                     lsn = _lsn_of(source)
                 if op in UPSERTS and event.after is not None and (op != "u" or message.key()):
                     add(Change(message.offset(), op, event.after, schema, source, lsn))
@@ -170,7 +168,7 @@ class ChangeReader:
         lsn = _number(added.get("__lsn") or added.get("__source_lsn"))
         sequence = added.get("__sequence") or added.get("__source_sequence")
         milliseconds = _number(added.get("__source_ts_ms")) or message.timestamp()[1]
-        source = Source(lsn, sequence if type(sequence) is str else None, milliseconds)
+        source = Source(lsn, sequence, milliseconds)
         op = "d" if added.get("__deleted") in ("true", True) else added.get("__op") or "u"
         change = Change(message.offset() or 0, op, row, schema, source, _lsn_of(source))
         if op == "d":
@@ -190,7 +188,7 @@ class ChangeReader:
         events.changes.append(change)
         header: Any
         for header in message.headers() or ():
-            if header[0] == "__debezium.newkey" and header[1] and not change.tombstone:
+            if header[0] == NEW_KEY_HEADER and header[1] and not change.tombstone:
                 with suppress(Unusable):
                     new_key = self._keys.decode(header[1])[0]
                     if type(new_key) is dict:
@@ -202,9 +200,9 @@ class ChangeReader:
 
 def _lsn_of(source: Source) -> int:
     """An incremental snapshot's rows have no lsn, but their sequence ends in one."""
-    last = _LAST_OF_SEQUENCE.search(source.sequence[-40:]) if source.sequence else None
+    last = _LAST_OF_SEQUENCE.search(source.sequence[-40:]) if type(source.sequence) is str else None
     lsn = source.lsn if type(source.lsn) is int and source.lsn else int(last[1]) if last else 0
-    if not 0 <= lsn <= _MAX_LSN:
+    if not 0 <= lsn <= MAX_LSN:
         raise Unusable("bad_position")
     return lsn
 

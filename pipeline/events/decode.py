@@ -1,13 +1,9 @@
 """Bytes to values. Each message tells its own format: JSON, JSON with a schema, or Avro."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import lru_cache
-from itertools import repeat
 from typing import Any
 
 import msgspec
-from confluent_kafka import Message
 from msgspec import Raw, Struct
 
 from pipeline.errors import Problem, Unusable
@@ -20,6 +16,8 @@ class _Wrapper(Struct, forbid_unknown_fields=True):
     schema: Raw
     payload: Raw
 
+
+_OPENING = b'{"schema":%b,"payload":'
 
 _any = msgspec.json.Decoder().decode
 _envelope = msgspec.json.Decoder(Envelope).decode
@@ -34,7 +32,7 @@ class Decoder:
         self._max_bytes = max_bytes
         self._envelopes = envelopes
         # Most of a wrapped message is its schema. Comparing it with the last one beats parsing it.
-        self._opening = b'{"schema":null,"payload":'
+        self._opening = _OPENING % b"null"
         self._schema: Schema | None = None
 
     def decode(self, data: bytes) -> tuple[Any, Schema | None]:
@@ -57,13 +55,6 @@ class Decoder:
             raise Unusable("malformed") from None
         return value, None
 
-    def plain_envelopes(self, messages: Sequence[Message]) -> Iterable[Any]:
-        """The quick way, where all are envelopes in schemaless JSON or tombstones. Else None for each."""
-        if self._envelopes and max(map(len, messages), default=0) <= self._max_bytes:
-            with suppress(Exception):  # whatever it was, `decode` will tell
-                return [value and _envelope(value) for value in map(Message.value, messages)]
-        return repeat(None, len(messages))
-
     def _json(self, data: bytes) -> Any:
         if self._envelopes:
             try:
@@ -78,7 +69,7 @@ class Decoder:
     def _unwrap(self, data: bytes) -> tuple[Any, Schema | None]:
         wrapper = _wrapper(data)
         text = bytes(wrapper.schema)
-        self._opening, self._schema = b'{"schema":%b,"payload":' % text, _connect_schema(text)
+        self._opening, self._schema = _OPENING % text, _connect_schema(text)
         return self._json(bytes(wrapper.payload)), self._schema
 
 
@@ -106,4 +97,4 @@ def _connect_schema(text: bytes) -> Schema | None:
     fields = {field["field"]: field for field in top.get("fields", ())}
     if "op" in fields and fields.get("after", {}).get("type") == "struct":
         fields = {field["field"]: field for field in fields["after"]["fields"]}
-    return Schema({name: from_connect(field) for name, field in fields.items()})
+    return Schema({name: from_connect(field) for name, field in fields.items()}, opening=_OPENING % text)

@@ -1,5 +1,6 @@
 """What is read of Debezium's envelope. Fields that are not named here are skipped, not built."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,9 +11,15 @@ from pipeline.types.wire import Wire
 
 class Source(Struct, gc=False):
     lsn: int | str | None = None
-    sequence: str | None = None
-    ts_ms: int | None = None
-    ts_us: int | None = None
+    sequence: Any = None
+    ts_ms: Any = None
+    ts_us: Any = None
+
+    @property
+    def microseconds(self) -> int:
+        """When the source made the change, or 0."""
+        moment = self.ts_us or (type(self.ts_ms) is int and self.ts_ms * 1000)
+        return moment if type(moment) is int and 0 < moment < 2**53 else 0
 
 
 class Envelope(Struct, gc=False):
@@ -28,3 +35,5 @@ class Schema:
 
     wires: dict[str, Wire]
     aliases: dict[str, list[str]] = field(default_factory=dict)
+    opening: bytes = b""  # how its records begin: an Avro header, or JSON up to the payload
+    avro_reader: Callable[[bool], Callable[[bytes], Envelope]] | None = None  # given whether times are needed

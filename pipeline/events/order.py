@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pipeline.events.changes import Change
+from pipeline.events.columns import Columns
 
 
 class Mark(NamedTuple):
@@ -55,6 +56,19 @@ class Order:
             change.epoch = epoch
             change.position = lsn if lsn > floor else floor
         self.floor, self.high = floor, high
+
+    def place_alike(self, groups: list[Columns]) -> bool:
+        """As `place`, where all have one epoch and floor. If they do not, this order is of no more use."""
+        first, last = min(each.offsets[0] for each in groups), max(each.offsets[-1] for each in groups)
+        turn = self._reach(first)
+        self.high = max(self.high, *(max(each.lsns) for each in groups))
+        if turn <= last or (self.high > self.floor and any("r" in each.ops for each in groups)):
+            return False
+        floor = self.floor
+        for each in groups:
+            each.epochs = [self.epoch] * len(each.lsns)
+            each.positions = [lsn if lsn > floor else floor for lsn in each.lsns]
+        return True
 
     def _reach(self, offset: int) -> float:
         """Takes up what is stored for this offset, and returns the next offset with something stored."""

@@ -1,5 +1,6 @@
 """Keyed hashes. Users store pseudonyms and compute them elsewhere, so they never change."""
 
+from binascii import hexlify
 from collections.abc import Callable, Iterable
 
 from stringzilla import hmac_sha256
@@ -21,12 +22,15 @@ class KeyedHash:
         digest: bytes = hmac_sha256(self._key, text.encode())
         return digest.hex()[:DIGITS]
 
-    def digests(self, texts: Iterable[str]) -> bytearray:
-        """End to end. Hashing many side by side is several times as fast as one by one."""
+    def joined(self, texts: Iterable[str]) -> bytes:
+        """Their pseudonyms, end to end. Hashing many side by side is several times as fast as one by one."""
         messages = list(map(str.encode, texts))
-        joined = bytearray(DIGEST_BYTES * len(messages))
-        hmac_sha256(self._key, messages, out=joined)
-        return joined
+        if not messages:
+            return b""
+        digests = bytearray(DIGEST_BYTES * len(messages))
+        hmac_sha256(self._key, messages, out=digests)
+        halves = memoryview(digests).cast("B", (2 * len(messages), DIGEST_BYTES // 2))
+        return hexlify(halves[::2].tobytes())
 
 
 def pseudonymizer(secret: str) -> KeyedHash:

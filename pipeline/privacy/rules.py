@@ -9,7 +9,7 @@ import json
 import math
 import pkgutil
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import UTC, date, datetime
 from decimal import Context, Decimal
 from fractions import Fraction
@@ -53,6 +53,10 @@ class BaseRule(Section):
         """Its function returns the pseudonym of some text, and adds nothing."""
         return self.keyed
 
+    def texts_to_hash(self, source: PgType, values: Iterable[Any]) -> Iterable[str]:
+        """Where it `only_hashes`, the text for each value."""
+        return map(self.function(source, str), values)
+
     def output(self, source: PgType) -> PgType:
         """The type that it makes of one value or array element."""
         return TEXT
@@ -91,6 +95,9 @@ class Hash(BaseRule):
     def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
         return pseudonym if source.family == "text" else lambda value: pseudonym(as_text(value))
 
+    def texts_to_hash(self, source: PgType, values: Iterable[Any]) -> Iterable[str]:
+        return values if source.family == "text" else map(as_text, values)
+
 
 class Email(BaseRule):
     rule: Literal["email"] = "email"
@@ -100,6 +107,9 @@ class Email(BaseRule):
 
     def only_hashes(self) -> bool:
         return not self.keep_domain
+
+    def texts_to_hash(self, source: PgType, values: Iterable[Any]) -> Iterable[str]:
+        return map(str.lower, map(str.strip, values))
 
     def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
         def with_domain(value: str) -> str:

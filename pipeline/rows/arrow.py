@@ -1,6 +1,10 @@
 """The Arrow form of rows, in which they travel to ClickHouse and back."""
 
+import struct
+import sys
+from array import array
 from collections.abc import Iterable
+from functools import cache
 
 import pyarrow as pa
 
@@ -55,6 +59,30 @@ def rows_of(schema: pa.Schema, length: int, columns: dict[str, pa.Array]) -> pa.
         columns[field.name] if field.name in columns else pa.nulls(length, field.type) for field in schema
     ]
     return pa.Table.from_arrays(arrays, schema=schema)
+
+
+def numbers(values: list[int]) -> pa.Array:
+    """Of 64 bits, unsigned. This takes a third of the time of `pa.array`."""
+    data = struct.pack(f"={len(values)}Q", *values)
+    return pa.Array.from_buffers(pa.uint64(), len(values), [None, pa.py_buffer(data)])
+
+
+def repeated(number: int, kind: pa.DataType, length: int) -> pa.Array:
+    data = number.to_bytes(kind.byte_width, sys.byteorder) * length
+    return pa.Array.from_buffers(kind, length, [None, pa.py_buffer(data)])
+
+
+def equally_long(joined: bytes, length: int) -> pa.Array:
+    """ASCII texts, given end to end."""
+    count = len(joined) // length
+    return pa.Array.from_buffers(
+        pa.string(), count, [None, _starts(length, count.bit_length()), pa.py_buffer(joined)]
+    )
+
+
+@cache
+def _starts(length: int, bits: int) -> pa.Buffer:
+    return pa.py_buffer(array("i", range(0, length << bits, length)))
 
 
 def tuples(rows: pa.Table, names: Iterable[str]) -> list[tuple[object, ...]]:

@@ -1,6 +1,5 @@
 """Reads one column of many events, applies its rule, and makes an Arrow array."""
 
-from binascii import hexlify
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -12,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import Unusable
-from pipeline.privacy.pseudonyms import DIGEST_BYTES, DIGITS, KeyedHash
+from pipeline.privacy.pseudonyms import DIGITS, KeyedHash
 from pipeline.privacy.rules import BaseRule, Custom, Keep
-from pipeline.rows.arrow import arrow_type
+from pipeline.rows.arrow import arrow_type, equally_long
 from pipeline.rows.layout import Column
 from pipeline.types.postgres import PgType
 from pipeline.types.temporal import Calendar
@@ -55,9 +54,9 @@ class ColumnPlan:
         self._wire = wire
         self._calendar = calendar
         self._type = arrow_type(column.output_type, key=key)
+        self._widened = self._type != arrow_type(self.source)
         self._function = self._storable(rule.function(self.source.element, pseudonym))
         self._pseudonym = pseudonym
-        self._text_to_hash = rule.function(self.source.element, str)
         self._placeholders = [] if key else placeholders(self.source, modes.placeholder)
         self._scalar_placeholders = {form for form in self._placeholders if type(form) in (str, bytes)}
 
@@ -149,7 +148,11 @@ class ColumnPlan:
                 else None
             )
         if kinds <= {_NATIVE.get(self.source.name)} and self._wire.kind != "float":
-            return pa.array(values, arrow_type(self.source)).cast(self._type)
+            return (
+                pa.array(values, arrow_type(self.source)).cast(self._type)
+                if self._widened
+                else pa.array(values, self._type)
+            )
         if family == "uuid" and kinds == {str}:
             texts = pa.array(values, pa.string())
             return texts if pc.all(pc.match_substring_regex(texts, _UUID)).as_py() else None
@@ -165,20 +168,15 @@ class ColumnPlan:
 
     def _pseudonyms(self, values: list[Any], is_read: bool, nulls: bool) -> pa.Array:
         present = [value for value in values if value is not None] if nulls else values
-        digests = self._pseudonym.digests(
-            map(self._text_to_hash, present if is_read else map(self.read, present))
-        )
-        whole = pa.Array.from_buffers(
-            pa.binary(2 * DIGEST_BYTES), len(present), [None, pa.py_buffer(hexlify(digests))]
-        )
-        pseudonyms = pc.binary_slice(whole, 0, DIGITS).cast(self._type)
+        texts = self._rule.texts_to_hash(self.source, present if is_read else map(self.read, present))
+        pseudonyms = equally_long(self._pseudonym.joined(texts), DIGITS)
         if not nulls:
             return pseudonyms
         places = pa.array([value is not None for value in values])
         return pc.replace_with_mask(pa.nulls(len(values), self._type), places, pseudonyms)
 
     def _within_calendar(self, moments: pa.Array, unit: str) -> pa.Array | None:
-        extremes = pc.min_max(moments.cast(pa.int32() if unit == "days" else pa.int64())).as_py().values()
+        extremes = pc.min_max(moments.view(pa.int32() if unit == "days" else pa.int64())).as_py().values()
         first, last = (_EPOCH + timedelta(**{unit: extreme}) for extreme in extremes)
         return moments if self._calendar.first <= first and last <= self._calendar.last else None
 

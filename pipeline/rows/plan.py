@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter, itemgetter
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from pipeline.errors import Unusable
 from pipeline.events.changes import Change
+from pipeline.events.columns import Columns
 from pipeline.privacy.pseudonyms import KeyedHash
 from pipeline.privacy.suppression import Check, Entry, Suppression, normal_form
-from pipeline.rows.arrow import row_schema, rows_of
+from pipeline.rows.arrow import numbers, repeated, row_schema, rows_of
 from pipeline.rows.column import ColumnPlan
 from pipeline.rows.evolution import Shape
 from pipeline.rows.layout import Layout, rule_of
@@ -62,49 +61,44 @@ class Plan:
         }
 
     def rows(self, changes: list[Change], partition: int) -> tuple[pa.Table, Outcome]:
-        outcome = Outcome()
+        return self.convert(Columns.of(changes, timed=self._policy.layout.history), partition)
+
+    def convert(self, changes: Columns, partition: int) -> tuple[pa.Table, Outcome]:
+        outcome, indexes = Outcome(), range(len(changes.rows))
         unknown: dict[int, list[str]] = {}
-        values = list(map(attrgetter("row"), changes))
         arrays = {
             plan.column.physical: plan.convert(
-                list(map(itemgetter(self.shape.stored[name]), values)), outcome.failures, unknown
+                changes.values(self.shape.stored[name]), outcome.failures, unknown
             )
             for name, plan in self.columns.items()
         }
         arrays |= self._own_columns(changes, partition)
         if unknown:
-            arrays["_unknown"] = pa.array(
-                [unknown.get(index) for index in range(len(changes))], pa.list_(pa.string())
-            )
-        rows = rows_of(self._schema, len(changes), arrays)
+            arrays["_unknown"] = pa.array(list(map(unknown.get, indexes)), pa.list_(pa.string()))
+        rows = rows_of(self._schema, len(indexes), arrays)
         if self._policy.checks:
-            self._find_forgotten(values, rows, outcome)
+            self._find_forgotten(changes, rows, outcome)
         if outcome.failures or outcome.forgotten:
             left_out = outcome.failures.keys() | outcome.forgotten
-            rows = rows.filter(pa.array([index not in left_out for index in range(len(changes))]))
+            rows = rows.filter(pa.array([index not in left_out for index in indexes]))
         return rows, outcome
 
-    def _own_columns(self, changes: list[Change], partition: int) -> dict[str, pa.Array]:
-        def column(name: str, kind: pa.DataType) -> pa.Array:
-            return pa.array(list(map(attrgetter(name), changes)), kind)
-
-        def constant(value: int, kind: pa.DataType) -> pa.Array:
-            return pa.repeat(pa.scalar(value, kind), len(changes))
-
-        one_epoch = changes[0].epoch == changes[-1].epoch
-        offsets, lsns = column("offset", pa.uint64()), column("lsn", pa.uint64())
+    def _own_columns(self, changes: Columns, partition: int) -> dict[str, pa.Array]:
+        length, lsns = len(changes.rows), changes.lsns
+        if not all(lsns):
+            lsns = [lsn or offset for lsn, offset in zip(lsns, changes.offsets, strict=True)]
         return {
-            "_epoch": constant(changes[0].epoch, pa.uint64()) if one_epoch else column("epoch", pa.uint64()),
-            "_position": column("position", pa.uint64()),
-            "_offset": offsets,
-            "_repair": constant(0, pa.uint64()),
-            "_lsn": pc.if_else(pc.equal(lsns, pa.scalar(0, pa.uint64())), offsets, lsns),
-            "_deleted": constant(int(self.shape.delete), pa.uint8()),
-            "_op": column("op", pa.string()),
-            "_partition": constant(partition, pa.int32()),
-        } | ({"_changed_at": column("microseconds", pa.int64())} if self._policy.layout.history else {})
+            "_epoch": numbers(changes.epochs),
+            "_position": numbers(changes.positions),
+            "_offset": numbers(changes.offsets),
+            "_repair": repeated(0, pa.uint64(), length),
+            "_lsn": numbers(lsns),
+            "_deleted": repeated(self.shape.delete, pa.uint8(), length),
+            "_op": pa.array(changes.ops, pa.string()),
+            "_partition": repeated(partition, pa.int32(), length),
+        } | ({"_changed_at": pa.array(changes.microseconds, pa.int64())} if changes.microseconds else {})
 
-    def _find_forgotten(self, values: list[dict[str, Any]], rows: pa.Table, outcome: Outcome) -> None:
+    def _find_forgotten(self, changes: Columns, rows: pa.Table, outcome: Outcome) -> None:
         suppression, name, key = self._policy.suppression, self._policy.layout.table, self.shape.table.key
         for check in self._policy.checks:
             by_key = check.table == name and set(check.columns) == set(key)
@@ -115,7 +109,7 @@ class Plan:
             }:
                 continue
             columns = [
-                self._source_texts(column, values)
+                self._source_texts(column, changes.values(self.shape.matched[column]))
                 if check.form == "source"
                 else self._stored_texts(column, rows)
                 for column in check.columns
@@ -123,27 +117,31 @@ class Plan:
             for index, texts in enumerate(zip(*columns, strict=True)):
                 if index in outcome.forgotten or suppression.tag(check.table, texts) not in check.tags:
                     continue
-                if any(str(values[index][self.shape.matched[c]]) != text for c, text in check.where.items()):
+                found = {
+                    c: changes.getter(self.shape.matched[c])(changes.rows[index])
+                    for c in (*check.where, *key)
+                }
+                if any(str(found[column]) != text for column, text in check.where.items()):
                     continue
                 outcome.forgotten.add(index)
                 outcome.failures.pop(index, None)
                 if not (by_key and check.form == "source") and self.shape.table.envelope != "outbox":
-                    outcome.newly_forgotten[index] = self._key_tags(values[index], rows.slice(index, 1))
+                    outcome.newly_forgotten[index] = self._key_tags(found, rows.slice(index, 1))
 
-    def _key_tags(self, value: dict[str, Any], row: pa.Table) -> list[Entry]:
+    def _key_tags(self, values: dict[str, Any], row: pa.Table) -> list[Entry]:
         suppression, name, key = self._policy.suppression, self._policy.layout.table, self.shape.table.key
-        source = {column: next(self._source_texts(column, [value])) for column in key}
+        source = {column: next(self._source_texts(column, [values[column]])) for column in key}
         stored = {column: next(self._stored_texts(column, row)) for column in key}
         pseudonymous = [suppression.entry(name, stored, "stored")] if stored != source else []
         return [suppression.entry(name, source), *pseudonymous]
 
-    def _source_texts(self, name: str, values: list[dict[str, Any]]) -> Iterator[str]:
-        plan, source_field = self.columns.get(name), self.shape.matched[name]
+    def _source_texts(self, name: str, values: list[Any]) -> Iterator[str]:
+        plan = self.columns.get(name)
         read = plan.read if plan else str
         normal = normal_form(rule_of(self.shape.table, name), plan.source) if plan else str
-        for row in values:
+        for value in values:
             try:
-                yield _NULL if row[source_field] is None else normal(read(row[source_field]))
+                yield _NULL if value is None else normal(read(value))
             except Exception:
                 yield _NULL
 

@@ -1,8 +1,7 @@
 """One partition's run of records, from bytes to anonymized rows."""
 
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -17,12 +16,14 @@ from pipeline.events.envelope import Schema
 from pipeline.events.names import match_columns
 from pipeline.events.order import Order
 from pipeline.events.partition import Partition
+from pipeline.events.usual import Unusual
 from pipeline.privacy.pseudonyms import fingerprint
-from pipeline.privacy.suppression import Entry
 from pipeline.rows.arrow import tuples
 from pipeline.rows.evolution import Shape, hints_at_new_type, learned
+from pipeline.rows.express import Express
 from pipeline.rows.layout import Layout, incompatible
 from pipeline.rows.plan import Outcome, Plan, Policy
+from pipeline.rows.result import Result
 
 # Postgres allows 1,600 columns with names of 63 bytes; Oracle's names may be longer.
 MAX_COLUMNS, MAX_NAME_LENGTH = 1600, 128
@@ -39,34 +40,6 @@ class Evolved(Exception):
         self.layout = layout
 
 
-@dataclass
-class Result:
-    order: Order
-    unusable: dict[int, Unusable]
-    skipped: Counter[str]
-    records: int = 0
-    rows: list[pa.Table] = field(default_factory=list)
-    truncates: list[Change] = field(default_factory=list)
-    newly_forgotten: list[Entry] = field(default_factory=list)
-    forgotten_keys: set[tuple[object, ...]] = field(default_factory=set)  # of those entries, as stored
-    unlisted: Counter[str] = field(default_factory=Counter)
-    latest: int = 0  # when the source made the last change, in microseconds
-
-    def extend(self, later: "Result") -> None:
-        """Takes in what became of the partition's next records."""
-        later.order.new_marks[:0] = self.order.new_marks
-        later.order.snapshot_repeated |= self.order.snapshot_repeated
-        self.order, self.latest = later.order, later.latest or self.latest
-        self.unusable |= later.unusable
-        self.skipped += later.skipped
-        self.records += later.records
-        self.rows += later.rows
-        self.truncates += later.truncates
-        self.newly_forgotten += later.newly_forgotten
-        self.forgotten_keys |= later.forgotten_keys
-        self.unlisted += later.unlisted
-
-
 class Transformer:
     def __init__(self, table: TableSettings, reader: ChangeReader, policy: Policy) -> None:
         self._table = table
@@ -74,9 +47,13 @@ class Transformer:
         self._policy = policy
         self._secret = fingerprint(policy.pseudonym)
         self._plans: dict[ShapeKey, Plan] = {}
+        self._express: Express | None = None
 
     def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
         """Raises Evolved or Stop. It leaves `order` as it was, so the caller can try again with fewer records."""
+        if self._express:
+            with suppress(Unusual):
+                return self._express.transform(messages, partition, order)
         events = self._reader.read(messages)
         result = Result(order.copy(), events.unusable, events.skipped, len(messages))
         result.order.place(events.changes)
@@ -90,7 +67,18 @@ class Transformer:
         for key, changes in runs.items():
             self._add_rows(self._plan(key), changes, partition, result)
         result.latest = events.changes[-1].microseconds if events.changes else 0
+        self._expect(runs)
         return result
+
+    def _expect(self, runs: dict[ShapeKey, list[Change]]) -> None:
+        """The next records most likely have the shape of the last upsert."""
+        last = max((key for key in runs if not key[1]), key=lambda key: runs[key][-1].offset, default=None)
+        plan = last and self._plans.get(last)
+        if not self._reader.wrapped or self._reader.unwrapped:
+            self._express = None
+        elif plan and not (self._express and self._express.plan is plan):
+            with suppress(Unusual):
+                self._express = Express(plan, self._policy, self._reader)
 
     def _runs(self, changes: list[Change], result: Result) -> dict[ShapeKey, list[Change]]:
         """Groups the changes by shape, and sets aside those that give no row."""
