@@ -65,6 +65,7 @@ def build_app(config: Config, *, until_idle: bool = False) -> App:
     # A batch is many objects that live long and hold no cycles. Searching them took an eighth of the time.
     gc.freeze()
     gc.set_threshold(200_000)
+    gc.enable()
     return app
 
 

@@ -42,12 +42,14 @@ def group_by(rig: Rig, rows: int) -> dict[str, float]:
             f"CREATE TABLE {plain} ENGINE = MergeTree ORDER BY id AS SELECT id, status, updated_at FROM {view}"
         )
         rig.server.execute(f"OPTIMIZE TABLE {plain} FINAL")
+        sources = {"view": view, "plain": plain, "final": f"{turn.name}_cdc.customers FINAL"}
         figures: dict[str, float] = {"rows": rows}
         for where, lowest in (("newest", rows - rows // 100), ("anywhere", 0)):
             with repeated(partial(update, lowest), _TICK):
                 time.sleep(5)
-                rounds = [[_timed(rig, table, rows) for table in (view, plain)] for _ in range(11)]
-            figures[f"view_{where}"], figures[f"plain_{where}"] = map(median, zip(*rounds, strict=True))
+                rounds = [[_timed(rig, source, rows) for source in sources.values()] for _ in range(11)]
+            for name, times in zip(sources, zip(*rounds, strict=True), strict=True):
+                figures[f"{name}_{where}"] = median(times)
         return figures
 
 

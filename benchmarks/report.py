@@ -108,9 +108,12 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         yield "Idle worker", "under 2% of a core; an insert per heartbeat", figure, met
     if run := results.get("queries"):
         for key, where in (("newest", "in the newest 1%"), ("anywhere", "anywhere")):
-            view, plain = run[f"view_{key}"], run[f"plain_{key}"]
+            view, plain, final = (run[f"{source}_{key}"] for source in ("view", "plain", "final"))
             measure = f"`GROUP BY` on {run['rows']:,} rows against a plain copy, updates {where}"
-            yield measure, "report", f"{view / plain:.1f}x ({view:.2f} s against {plain:.2f} s)", None
+            figure = (
+                f"{view / plain:.1f}x ({view:.2f} s against {plain:.2f} s); bare `FINAL` {final / plain:.1f}x"
+            )
+            yield measure, "report", figure, None
 
 
 def chart(results: Results, file: Path) -> None:

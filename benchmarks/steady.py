@@ -4,6 +4,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
 
@@ -20,6 +21,7 @@ from stack.server import wait_for
 
 RATE = 5000
 _TICK = 0.01
+_VIEW_SECONDS = 10
 
 
 @contextmanager
@@ -52,53 +54,66 @@ def wait_until_serving(turn: Turn, rows: int = 1) -> None:
 
 
 def delays(
-    turn: Turn, sent: dict[int, float], seconds: float, each_poll: Callable[[], None]
+    turn: Turn, source: str, sent: dict[int, float], seconds: float, each_find: Callable[[set[int]], None]
 ) -> dict[str, float]:
-    """From each id's time in `sent` until a query on the view returns it. The polling counts against us."""
+    """From each id's time in `sent` until a query on `source` returns it. The polling counts against us."""
     found: list[float] = []
     end = time.monotonic() + seconds
     while time.monotonic() < end:
-        if waiting := list(sent):
-            for row in turn.rig.server.query(f"SELECT id FROM {turn.name}.customers WHERE id IN {waiting}"):
-                found.append(time.monotonic() - sent.pop(row["id"]))
-        each_poll()
+        if ids := _among(turn, source, list(sent)):
+            found += [time.monotonic() - sent.pop(id) for id in ids]
+            each_find(ids)
         time.sleep(0.02)
     found += [time.monotonic() - moment for moment in list(sent.values())]
     percentiles = statistics.quantiles(found, n=100)
     return {"samples": len(found), "p50": percentiles[49], "p99": percentiles[98], "max": max(found)}
 
 
+def _among(turn: Turn, source: str, ids: list[int]) -> set[int]:
+    rows = turn.rig.server.query(f"SELECT id FROM {source} WHERE id IN {ids}") if ids else []
+    return {row["id"] for row in rows}
+
+
 def from_kafka(rig: Rig, seconds: float) -> dict[str, float]:
-    """Each tick sends inserts, updates and deletes; one insert of each is timed."""
+    """Each tick sends inserts, updates and deletes; one insert of each is timed.
+
+    A look-up in the default view scans the table, and 40 a second would take both cores. A view stores nothing,
+    so the table behind it is polled. Now and then the view must at once return what was found there.
+    """
     rig.kafka.create_topic("steady", PARTITIONS)
     source, producer = Simulator(outbox=False), new_producer(rig.kafka.brokers, linger_ms=5)
     sent: dict[int, float] = {}
     parts: dict[int, int] = {}
+    checks: list[Future[set[int]]] = []
+    wanted: list[set[int]] = []
     events = 0
 
     def tick() -> None:
         nonlocal events
-        changes = list(source.changes(int(RATE * _TICK) // 2))
+        changes = list(source.changes(int(RATE * _TICK) // 2 + 1))
         began = time.monotonic()
         events += send(producer, "steady", (record for change in changes for record in source.apply(change)))
         sent[next(change.id for change in changes if source.row(change.id))] = began
         producer.poll(0)
 
     with rig.turn() as turn:
-        # A look-up by key in the default view scans the table, and 50 a second would take both cores.
-        clickhouse = {"url": rig.clickhouse.url, "database": turn.name, "invoker_views": True}
-        turn.start_worker({"customers": "steady"}, clickhouse=clickhouse)
+        turn.start_worker({"customers": "steady"})
         send(producer, "steady", source.snapshot(100))
         wait_until_serving(turn)
         began = time.monotonic()
 
-        def count_parts() -> None:
+        def count_parts_and_ask_the_view(ids: set[int]) -> None:
             if (second := int(time.monotonic() - began)) not in parts:
                 active = f"SELECT count() FROM system.parts WHERE active AND database = '{turn.name}_cdc'"
                 parts[second] = rig.server.value(active)
+                if second % _VIEW_SECONDS == 0:
+                    checks.append(checking.submit(_among, turn, f"{turn.name}.customers", list(ids)))
+                    wanted.append(ids)
 
-        with repeated(tick, _TICK):
-            figures = delays(turn, sent, seconds, count_parts)
+        with repeated(tick, _TICK), ThreadPoolExecutor(1) as checking:
+            figures = delays(turn, f"{turn.name}_cdc.customers", sent, seconds, count_parts_and_ask_the_view)
+        if [check.result() for check in checks] != wanted:
+            raise RuntimeError("The view lacked a row that its table had.")
         counts, fifth = list(parts.values()), max(len(parts) // 5, 1)
         return figures | {
             "seconds": seconds,
@@ -127,7 +142,9 @@ def from_postgres(rig: Rig, seconds: float) -> dict[str, float]:
                 sent[id] = began
 
             with repeated(commit, _TICK):
-                return delays(turn, sent, seconds, lambda: None) | {"seconds": seconds}
+                return delays(turn, f"{turn.name}.customers", sent, seconds, lambda _: None) | {
+                    "seconds": seconds
+                }
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from stack.server import wait_for
 
 OBVIOUS, CEILING = "The obvious Faust agent", "confluent-kafka, doing nothing"
 TENTH, FIFTY = "brew-cdc, JSON, a tenth of the events", "brew-cdc, JSON, 50 tables"
+SKETCH = "Bare Python, with no guarantees"
 USUAL_ENGINE = "Kafka engine as documented, 1 consumer"
 FORMATS: dict[Format, str] = {"json": "JSON", "json-schema": "JSON with schema", "avro": "Avro"}
 
@@ -64,6 +65,20 @@ def obvious_agent(turn: Turn, topics: dict[str, str]) -> None:
     )
 
 
+def sketch(turn: Turn, topics: dict[str, str]) -> None:
+    _run_file(turn, "plain_table.sql")
+    rig = turn.rig
+    turn.start(
+        "-m",
+        "benchmarks.sketch",
+        rig.kafka.brokers,
+        topics["customers"],
+        turn.name,
+        rig.clickhouse.url,
+        SECRET,
+    )
+
+
 def ceiling(turn: Turn, topics: dict[str, str]) -> None:
     turn.start("-m", "benchmarks.ceiling", turn.rig.kafka.brokers, topics["customers"], turn.name)
 
@@ -85,8 +100,9 @@ def race(rig: Rig, events: int, rounds: int, only: str = "") -> dict[str, list[d
         USUAL_ENGINE: (partial(kafka_engine, consumers=1, file="kafka_engine_usual.sql"), whole),
         engine(1): (partial(kafka_engine, consumers=1), whole),
         ours(1): (brew_cdc, whole),
-        TENTH: (brew_cdc, tenth),
         FIFTY: (brew_cdc, fifty),
+        TENTH: (brew_cdc, tenth),
+        SKETCH: (sketch, whole),
         ours(2): (partial(brew_cdc, workers=2), whole),
         engine(2): (partial(kafka_engine, consumers=2), whole),
         **{

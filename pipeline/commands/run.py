@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import click
@@ -24,6 +25,7 @@ def command(
       brew-cdc run --until-idle
       brew-cdc run --config prod.toml --log-format json
     """
+    gc.disable()  # imports make many objects and no garbage; the app turns it on again
     from pipeline.config.load import load_config
 
     config = load_config(config_path)

@@ -16,7 +16,7 @@ _BATCHES_IN_MEMORY = 4  # of full size, for all tables together
 _TRICKLE = 500  # records in one read
 _BACKLOG_OFFSETS = 5000
 _BACKLOG_PATIENCE = 10  # times batch.seconds
-_IDLE_SECONDS, _NAP_SECONDS = 0.1, 0.02
+_IDLE_SECONDS, _BUSY_SECONDS, _NAP_SECONDS = 0.1, 0.01, 0.02
 
 
 @dataclass(eq=False)
@@ -29,7 +29,10 @@ class Queue:
     records: int = 0  # read for it
     piece: Piece = field(default_factory=Piece)  # those of them that the agent has not been sent
     sent: list[Work] = field(default_factory=list)
-    first: bool = True  # an opening's first batch does not grow, so even a short-lived one stores something
+    has_backlog: bool = False
+    hasty: bool = (
+        False  # the last batch was dropped; if the next grew, a short-lived opening might store nothing
+    )
 
     @property
     def size(self) -> int:
@@ -41,18 +44,20 @@ class Queue:
     def storing(self) -> list[Work]:
         return [work for work in self.sent if work.last]
 
-    @property
-    def has_backlog(self) -> bool:
-        return sum(max(cursor.end - cursor.read, 0) for cursor in self.reading.values()) > _BACKLOG_OFFSETS
+    def note_backlog(self) -> None:
+        """Once begun it lasts to the last record, else those few would need a batch of their own."""
+        unread = sum(max(cursor.end - cursor.read, 0) for cursor in self.reading.values())
+        self.has_backlog = unread > (0 if self.has_backlog else _BACKLOG_OFFSETS)
 
     def reopen(self, opening: Opening) -> None:
-        self.opening, self.batch, self.records, self.piece, self.first = opening, None, 0, Piece(), True
+        self.hasty |= self.batch is not None
+        self.opening, self.batch, self.records, self.piece = opening, None, 0, Piece()
 
     def send(self, batch: Batch, *, last: bool) -> Work:
         self.sent.append(Work(self.opening, self.piece, batch, last))
         self.piece = Piece()
         if last:
-            self.batch, self.records, self.first = None, 0, False
+            self.batch, self.records, self.hasty = None, 0, False
         return self.sent[-1]
 
 
@@ -109,7 +114,8 @@ class Feed:
     def _read(self) -> None:
         if self._trickling:  # else every few records would cost a turn
             time.sleep(min(self._limits.seconds / 8, _NAP_SECONDS))
-        runs = list(self._reader.read(_IDLE_SECONDS if self.drained else 0.01))
+        idle = self.drained and not any(queue.opening.ended for queue in self._queues.values())
+        runs = list(self._reader.read(_IDLE_SECONDS if idle else _BUSY_SECONDS))
         self._trickling = bool(runs) and runs[-1].at_end and sum(len(run.messages) for run in runs) < _TRICKLE
         for run in runs:
             self._add(run)
@@ -136,11 +142,15 @@ class Feed:
         return waiting >= _PIECES_IN_FLIGHT or any(map(self._is_full, queues))
 
     def _is_full(self, queue: Queue) -> bool:
-        return queue.records >= self._limits.rows or queue.size >= self._limits.bytes
+        return (
+            queue.records >= self._limits.rows
+            or (queue.batch.size if queue.batch else 0) + queue.piece.size >= self._limits.bytes
+        )
 
     def _is_due(self, queue: Queue, batch: Batch, hurry: bool) -> bool:
         """Behind a backlog the rows are old already, and large inserts cost ClickHouse far less."""
-        seconds = self._limits.seconds * (_BACKLOG_PATIENCE if queue.has_backlog and not queue.first else 1)
+        queue.note_backlog()
+        seconds = self._limits.seconds * (_BACKLOG_PATIENCE if queue.has_backlog and not queue.hasty else 1)
         # While ClickHouse is slow, a batch grows instead of queueing.
         return not queue.storing and (
             hurry or self._is_full(queue) or time.monotonic() - batch.begun >= seconds

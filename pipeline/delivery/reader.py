@@ -15,7 +15,10 @@ log = logging.getLogger(__name__)
 
 _MOST, _MOST_BYTES = 4000, 3 * 2**20  # of one read, by which a batch can exceed its limits
 _OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
-_EAGER = {"enable.sparse.connections": "false"}  # connecting only once it has partitions costs up to a second
+_EAGER = {
+    "enable.sparse.connections": "false",
+    "topic.metadata.refresh.fast.interval.ms": 10,
+}  # connecting only once it has partitions costs up to a second
 
 
 class Run(NamedTuple):
@@ -30,6 +33,17 @@ class Run(NamedTuple):
     @property
     def size(self) -> int:
         return sum(map(len, self.messages)) + _OVERHEAD * len(self.messages)
+
+
+def _runs(messages: list[Message]) -> Iterator[list[Message]]:
+    """Records of one partition that follow each other, and each error on its own."""
+    for _, of_topic in groupby(messages, Message.topic):
+        for _, of_partition in groupby(of_topic, Message.partition):
+            run = list(of_partition)
+            if any(map(Message.error, run)):  # a KafkaError cannot be compared with None
+                yield from (list(same) for _, same in groupby(run, lambda message: id(message.error())))
+            else:
+                yield run
 
 
 class Reader:
@@ -61,15 +75,8 @@ class Reader:
         if not messages and (first := self._consumer.poll(seconds)) is not None:
             messages = [first, *self._consumer.consume(most - 1, 0)]
         self._record_size = max(map(len, messages[-8:]), default=0) or self._record_size
-        places = zip(
-            map(Message.topic, messages),
-            map(Message.partition, messages),
-            map(id, map(Message.error, messages)),  # a KafkaError cannot be compared with None
-            strict=True,
-        )
-        start = 0
-        for (topic, number, _), same in groupby(places):
-            run = messages[start : (start := start + len(list(same)))]
+        for run in _runs(messages):
+            topic, number = run[0].topic(), run[0].partition()
             error = run[0].error()
             if error and (refused := denial(error, self._settings)):
                 raise refused

@@ -6,8 +6,13 @@ after it with a lower lsn, and must still win. docs/architecture.md has the reas
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from pipeline.events.changes import Change
 from pipeline.events.columns import Columns
@@ -19,6 +24,17 @@ class Mark(NamedTuple):
     offset: int
     epoch: int
     floor: int
+
+
+class _StandIn(Struct, gc=False):
+    """As much of a change as decides its place."""
+
+    offset: int
+    op: str
+    lsn: int
+    tombstone: bool = False
+    epoch: int = 0
+    position: int = 0
 
 
 @dataclass
@@ -37,7 +53,7 @@ class Order:
     def copy(self) -> "Order":
         return Order(self.known.copy(), self.epoch, self.floor, self.high, self.furthest)
 
-    def place(self, changes: list[Change]) -> None:
+    def place(self, changes: Sequence[Change | _StandIn]) -> None:
         """Sets each change's epoch and position."""
         epoch, floor, high, turn = self.epoch, self.floor, self.high, -1.0
         for change in changes:
@@ -57,18 +73,23 @@ class Order:
             change.position = lsn if lsn > floor else floor
         self.floor, self.high = floor, high
 
-    def place_alike(self, groups: list[Columns]) -> bool:
-        """As `place`, where all have one epoch and floor. If they do not, this order is of no more use."""
-        first, last = min(each.offsets[0] for each in groups), max(each.offsets[-1] for each in groups)
-        turn = self._reach(first)
-        self.high = max(self.high, *(max(each.lsns) for each in groups))
-        if turn <= last or (self.high > self.floor and any("r" in each.ops for each in groups)):
-            return False
-        floor = self.floor
+    def place_columns(self, groups: list[Columns]) -> None:
+        """As `place`. Mostly all have one epoch and floor, and need not be taken in turn."""
+        turn = self._reach(min(each.offsets[0] for each in groups))
+        floor, high = self.floor, max(self.high, *(max(each.lsns) for each in groups))
+        if any(each.offsets[-1] >= turn or (high > floor and "r" in each.ops) for each in groups):
+            self._place_in_turn(groups)
+            return
+        self.high = high
         for each in groups:
             each.epochs = [self.epoch] * len(each.lsns)
             each.positions = [lsn if lsn > floor else floor for lsn in each.lsns]
-        return True
+
+    def _place_in_turn(self, groups: list[Columns]) -> None:
+        stand_ins = [list(map(_StandIn, each.offsets, each.ops, each.lsns)) for each in groups]
+        self.place(sorted(chain(*stand_ins), key=attrgetter("offset")))
+        for each, placed in zip(groups, stand_ins, strict=True):
+            each.epochs, each.positions = [one.epoch for one in placed], [one.position for one in placed]
 
     def _reach(self, offset: int) -> float:
         """Takes up what is stored for this offset, and returns the next offset with something stored."""

@@ -5,7 +5,7 @@ from json.encoder import encode_basestring_ascii
 from typing import Any, NamedTuple
 
 from pipeline.config.settings import Config
-from pipeline.privacy.pseudonyms import pseudonymizer
+from pipeline.privacy.pseudonyms import DIGITS, pseudonymizer
 from pipeline.privacy.rules import BaseRule, Email, Phone
 from pipeline.types.postgres import PgType
 from pipeline.types.values import as_text
@@ -37,8 +37,11 @@ class Suppression:
             self._tags.setdefault((table, columns, form), set()).add(tag)
 
     def tag(self, table: str, texts: Iterable[str]) -> str:
-        """Over a JSON list. Every event is tagged, and this is several times as fast as `json.dumps`."""
-        return self._hash(f"[{', '.join(map(encode_basestring_ascii, (table, *texts)))}]")
+        return self._hash(_tagged(table, texts))
+
+    def tags(self, table: str, keys: Iterable[Iterable[str]]) -> list[str]:
+        joined = self._hash.joined(_tagged(table, texts) for texts in keys).decode()
+        return [joined[start : start + DIGITS] for start in range(0, len(joined), DIGITS)]
 
     def entry(self, table: str, values: dict[str, str], form: str = "source") -> Entry:
         return Entry(table, tuple(values), form, self.tag(table, values.values()))
@@ -62,6 +65,11 @@ class Suppression:
         for (table, columns, form), tags in self._tags.items():
             if table == name:
                 yield tuple(renamed.get(column, column) for column in columns), form, tags
+
+
+def _tagged(table: str, texts: Iterable[str]) -> str:
+    """A JSON list. Every event is tagged, and this is several times as fast as `json.dumps`."""
+    return f"[{', '.join(map(encode_basestring_ascii, (table, *texts)))}]"
 
 
 def normal_form(rule: BaseRule, source: PgType) -> Callable[[Any], str]:

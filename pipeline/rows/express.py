@@ -35,8 +35,9 @@ class Express:
         groups = [
             (plan, each) for plan, each in ((self.plan, upserts), (self._deleting, deletes)) if each.rows
         ]
-        if not groups or not result.order.place_alike([changes for _, changes in groups]):
+        if not groups:
             raise Unusual
+        result.order.place_columns([changes for _, changes in groups])
         for plan, changes in groups:
             rows, outcome = plan.convert(changes, partition.number)
             if outcome.failures or outcome.forgotten:

@@ -114,8 +114,8 @@ class Plan:
                 else self._stored_texts(column, rows)
                 for column in check.columns
             ]
-            for index, texts in enumerate(zip(*columns, strict=True)):
-                if index in outcome.forgotten or suppression.tag(check.table, texts) not in check.tags:
+            for index, tag in enumerate(suppression.tags(check.table, zip(*columns, strict=True))):
+                if tag not in check.tags or index in outcome.forgotten:
                     continue
                 found = {
                     c: changes.getter(self.shape.matched[c])(changes.rows[index])
