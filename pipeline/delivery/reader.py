@@ -15,10 +15,7 @@ log = logging.getLogger(__name__)
 
 _MOST, _MOST_BYTES = 4000, 3 * 2**20  # of one read, by which a batch can exceed its limits
 _OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
-_EAGER = {
-    "enable.sparse.connections": "false",
-    "topic.metadata.refresh.fast.interval.ms": 10,
-}  # connecting only once it has partitions costs up to a second
+_EAGER = {"enable.sparse.connections": "false"}  # connecting only once it has partitions costs up to a second
 
 
 class Run(NamedTuple):

@@ -1,6 +1,6 @@
 """The hot path: ordinary changes of one known shape, from bytes to anonymized rows.
 
-It gives what `Transformer` would give for them one by one, or raises Unusual and has changed nothing.
+It gives the rows that `Transformer` would make of them one by one, or raises Unusual and has changed nothing.
 """
 
 from collections import Counter

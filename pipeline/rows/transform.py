@@ -47,13 +47,13 @@ class Transformer:
         self._policy = policy
         self._secret = fingerprint(policy.pseudonym)
         self._plans: dict[ShapeKey, Plan] = {}
-        self._express: Express | None = None
+        self.express: Express | None = None
 
     def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
         """Raises Evolved or Stop. It leaves `order` as it was, so the caller can try again with fewer records."""
-        if self._express:
+        if self.express:
             with suppress(Unusual):
-                return self._express.transform(messages, partition, order)
+                return self.express.transform(messages, partition, order)
         events = self._reader.read(messages)
         result = Result(order.copy(), events.unusable, events.skipped, len(messages))
         result.order.place(events.changes)
@@ -75,10 +75,10 @@ class Transformer:
         last = max((key for key in runs if not key[1]), key=lambda key: runs[key][-1].offset, default=None)
         plan = last and self._plans.get(last)
         if not self._reader.wrapped or self._reader.unwrapped:
-            self._express = None
-        elif plan and not (self._express and self._express.plan is plan):
+            self.express = None
+        elif plan and not (self.express and self.express.plan is plan):
             with suppress(Unusual):
-                self._express = Express(plan, self._policy, self._reader)
+                self.express = Express(plan, self._policy, self._reader)
 
     def _runs(self, changes: list[Change], result: Result) -> dict[ShapeKey, list[Change]]:
         """Groups the changes by shape, and sets aside those that give no row."""

@@ -20,6 +20,7 @@ from pipeline.types.wire import assumed
 from tests.support.events import SECRET
 
 FULL_CALENDAR = Calendar()
+PARTITION = Partition("t", "", 0, 1)
 
 
 def table_settings(columns, key=("id",), **settings):
@@ -64,24 +65,30 @@ class Table:
         self.pseudonym = pseudonymizer(SECRET)
         self.layout = layout or configured(new_layout("t", settings), settings, fingerprint(self.pseudonym))
 
+    def transformer(self):
+        layout = self.layout
+        reader = ChangeReader(
+            self.settings, self.writers, 8 * 2**20, wrapped=layout.wrapped, unwrapped=layout.unwrapped
+        )
+        return Transformer(
+            self.settings, reader, Policy(layout, self.pseudonym, Calendar(), Suppression(""), [])
+        )
+
     def transform(self, records):
-        """(the result, its rows). A record's index is its offset."""
-        messages = [
-            Message(record.topic, 0, offset, record.key, record.value, record.headers, timestamp=(1, 10**12))
-            for offset, record in enumerate(records)
-        ]
+        """(the result, its rows)."""
         for _ in range(3):
-            layout = self.layout
-            reader = ChangeReader(
-                self.settings, self.writers, 8 * 2**20, wrapped=layout.wrapped, unwrapped=layout.unwrapped
-            )
-            transformer = Transformer(
-                self.settings, reader, Policy(layout, self.pseudonym, Calendar(), Suppression(""), [])
-            )
             try:
-                result = transformer.transform(messages, Partition("t", "", 0, 1), Order([]))
+                result = self.transformer().transform(messages_of(records), PARTITION, Order([]))
             except Evolved as evolved:
                 self.layout = evolved.layout
             else:
-                return result, pa.concat_tables([row_schema(layout).empty_table(), *result.rows])
+                return result, pa.concat_tables([row_schema(self.layout).empty_table(), *result.rows])
         raise AssertionError("the layout never settles")
+
+
+def messages_of(records):
+    """A record's index is its offset."""
+    return [
+        Message(record.topic, 0, offset, record.key, record.value, record.headers, timestamp=(1, 10**12))
+        for offset, record in enumerate(records)
+    ]
