@@ -30,9 +30,8 @@ class Queue:
     piece: Piece = field(default_factory=Piece)  # those of them that the agent has not been sent
     sent: list[Work] = field(default_factory=list)
     has_backlog: bool = False
-    hasty: bool = (
-        False  # the last batch was dropped; if the next grew, a short-lived opening might store nothing
-    )
+    # The last batch was dropped. If the next one grew, a short-lived opening might never store anything.
+    hasty: bool = False
 
     @property
     def size(self) -> int:
@@ -142,10 +141,9 @@ class Feed:
         return waiting >= _PIECES_IN_FLIGHT or any(map(self._is_full, queues))
 
     def _is_full(self, queue: Queue) -> bool:
-        return (
-            queue.records >= self._limits.rows
-            or (queue.batch.size if queue.batch else 0) + queue.piece.size >= self._limits.bytes
-        )
+        # A piece on its way through the agent is about to shrink, so it does not count.
+        size = queue.piece.size + (queue.batch.size if queue.batch else 0)
+        return queue.records >= self._limits.rows or size >= self._limits.bytes
 
     def _is_due(self, queue: Queue, batch: Batch, hurry: bool) -> bool:
         """Behind a backlog the rows are old already, and large inserts cost ClickHouse far less."""
