@@ -139,7 +139,7 @@ class Lane:
                 self._name_unlisted(batch)
                 self.report_halts(work.opening)
                 self._recovered()
-        work.done = True
+        work.batch, work.done = Batch(), True  # an idle agent keeps its last work for as long as it is idle
 
     def end(self, opening: Opening) -> None:
         opening.ended = True
