@@ -1,31 +1,28 @@
 """Changes of one shape, column by column: the form in which they are anonymized."""
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, Self
 
 from pipeline.events.changes import Change
 
-Getter = Callable[[str], Callable[[Any], Any]]  # for a field's name, what takes its value from a row
-
 
 @dataclass
 class Columns:
-    rows: list[Any]
-    getter: Getter
-    ops: list[str]
-    offsets: list[int]
-    lsns: list[int]
-    microseconds: list[int]  # needed only for a table with history
+    values: dict[str, list[Any]]  # by field
+    ops: list[str] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+    lsns: list[int] = field(default_factory=list)
+    microseconds: list[int] = field(default_factory=list)  # needed only for a table with history
     epochs: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
 
     @classmethod
-    def of(cls, changes: list[Change], *, timed: bool) -> Self:
+    def of(cls, changes: list[Change], fields: Iterable[str], *, timed: bool) -> Self:
+        rows = [change.row for change in changes]
         return cls(
-            [change.row for change in changes],
-            itemgetter,
+            {name: list(map(itemgetter(name), rows)) for name in fields},
             [change.op for change in changes],
             [change.offset for change in changes],
             [change.lsn for change in changes],
@@ -34,5 +31,5 @@ class Columns:
             [change.position for change in changes],
         )
 
-    def values(self, field: str) -> list[Any]:
-        return list(map(self.getter(field), self.rows))
+    def __len__(self) -> int:
+        return len(self.ops)

@@ -4,7 +4,7 @@ It makes no `Change` and builds only the fields that it needs. It never decides 
 it gives up, and `ChangeReader` reads them all, one by one.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import compress
 from operator import attrgetter, itemgetter, not_
 from typing import Any, NamedTuple
@@ -14,8 +14,13 @@ from confluent_kafka import Message
 from msgspec import Raw, Struct, defstruct
 
 from pipeline.events.changes import MAX_LSN, NEW_KEY_HEADER, UPSERTS
-from pipeline.events.columns import Columns, Getter
+from pipeline.events.columns import Columns
 from pipeline.events.envelope import Schema, Source
+
+# So few records stay in the processor's cache while they are gone through again and again.
+_HANDFUL = 400
+
+Getter = Callable[[str], Callable[[Any], Any]]  # for a field's name, what takes its value from a row
 
 
 class Unusual(Exception):
@@ -46,33 +51,37 @@ class UsualReader:
         if not self._avro:
             self._json, self._getter = _typed_json(fields, key, timed)
 
-    def read(self, messages: Sequence[Message]) -> Usual:
+    def read(self, messages: Sequence[Message], wanted: Collection[str]) -> Usual:
+        upserts, deletes = (Columns({field: [] for field in wanted}) for _ in range(2))
         try:
-            return self._read(messages)
+            for start in range(0, len(messages), _HANDFUL):
+                self._read(messages[start : start + _HANDFUL], upserts, deletes)
         except Exception:  # whatever it was, one by one will tell
             raise Unusual from None
+        _require(UPSERTS.issuperset(upserts.ops))
+        return Usual(upserts, deletes, len(messages) - len(upserts) - len(deletes))
 
-    def _read(self, messages: Sequence[Any]) -> Usual:
+    def _read(self, messages: Sequence[Any], upserts: Columns, deletes: Columns) -> None:
         values: list[Any] = list(map(Message.value, messages))
-        changes = messages
         if not all(values):
-            changes, values = list(compress(messages, values)), list(filter(None, values))
+            messages, values = list(compress(messages, values)), list(filter(None, values))
         # Without a record key, Debezium sends a key change as one update.
-        _require(max(map(len, values), default=0) <= self._max_bytes and all(map(Message.key, changes)))
+        _require(max(map(len, values), default=0) <= self._max_bytes and all(map(Message.key, messages)))
         events = list(self._decoded(values))
         deleting = [event.op == "d" for event in events]
-        deletes, deleted = list(compress(events, deleting)), list(compress(changes, deleting))
-        if deletes:
+        if any(deleting):
+            self._add_deletes(deletes, list(compress(events, deleting)), list(compress(messages, deleting)))
             upserting = list(map(not_, deleting))
-            events, changes = list(compress(events, upserting)), list(compress(changes, upserting))
-        _require(NEW_KEY_HEADER not in (name for each in deleted for name, _ in each.headers() or ()))
-        old_rows = [event.before for event in deletes]
+            events, messages = list(compress(events, upserting)), list(compress(messages, upserting))
+        self._add(upserts, events, messages, [event.after for event in events])
+
+    def _add_deletes(self, deletes: Columns, events: list[Any], messages: list[Any]) -> None:
+        _require(NEW_KEY_HEADER not in (name for each in messages for name, _ in each.headers() or ()))
+        rows = [event.before for event in events]
         if self._avro:
-            old_rows = [read() for read in old_rows]
-            _require(all(row.keys() == self._fields for row in old_rows))
-        upserts = self._columns(events, changes, [event.after for event in events])
-        _require(UPSERTS.issuperset(upserts.ops))
-        return Usual(upserts, self._columns(deletes, deleted, old_rows), len(messages) - len(values))
+            rows = [read() for read in rows]
+            _require(all(row.keys() == self._fields for row in rows))
+        self._add(deletes, events, messages, rows)
 
     def _decoded(self, values: list[bytes]) -> Iterator[Any]:
         opening = self._opening
@@ -84,12 +93,16 @@ class UsualReader:
             values = [value[len(opening) : -1] for value in values]
         return map(self._json, values)
 
-    def _columns(self, events: list[Any], messages: Sequence[Any], rows: list[Any]) -> Columns:
+    def _add(self, columns: Columns, events: list[Any], messages: Sequence[Any], rows: list[Any]) -> None:
         lsns = [event.source.lsn for event in events]
         _require(all(rows) and min(lsns, default=1) > 0 and max(lsns, default=1) <= MAX_LSN)
-        moments = [event.source.microseconds for event in events] if self._timed else []
-        offsets = [message.offset() for message in messages]
-        return Columns(rows, self._getter, [event.op for event in events], offsets, lsns, moments)
+        columns.lsns += lsns
+        columns.ops += [event.op for event in events]
+        columns.offsets += [message.offset() for message in messages]
+        if self._timed:
+            columns.microseconds += [event.source.microseconds for event in events]
+        for field, values in columns.values.items():
+            values += map(self._getter(field), rows)
 
 
 def _typed_json(fields: Sequence[str], key: set[str], timed: bool) -> tuple[Callable[[bytes], Any], Getter]:

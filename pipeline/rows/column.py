@@ -65,6 +65,7 @@ class ColumnPlan:
     ) -> pa.Array:
         """Notes by index the values that cannot be used, and the TOAST placeholders. Both come out NULL."""
         if self._placeholders and self._has_placeholder(values):
+            values = values.copy()
             for index, value in enumerate(values):
                 if value in self._placeholders:
                     unknown.setdefault(index, []).append(self.column.physical)

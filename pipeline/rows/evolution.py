@@ -39,6 +39,7 @@ class Shape:
             for name, field in named.items()
             if (name in table.key if delete else not isinstance(rule_of(table, name), Drop))
         }
+        self.needed = taken.union(self.stored.values())  # a dropped column may name a forgotten person
 
     def declared(self, name: str) -> PgType | None:
         return self.table.columns[name].type if name in self.table.columns else None

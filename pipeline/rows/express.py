@@ -30,11 +30,9 @@ class Express:
         )
 
     def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
-        upserts, deletes, tombstones = self._reader.read(messages)
+        upserts, deletes, tombstones = self._reader.read(messages, self.plan.shape.needed)
         result = Result(order.copy(), {}, +Counter(tombstone=tombstones), len(messages))
-        groups = [
-            (plan, each) for plan, each in ((self.plan, upserts), (self._deleting, deletes)) if each.rows
-        ]
+        groups = [(plan, each) for plan, each in ((self.plan, upserts), (self._deleting, deletes)) if each]
         if not groups:
             raise Unusual
         result.order.place_columns([changes for _, changes in groups])

@@ -61,14 +61,16 @@ class Plan:
         }
 
     def rows(self, changes: list[Change], partition: int) -> tuple[pa.Table, Outcome]:
-        return self.convert(Columns.of(changes, timed=self._policy.layout.history), partition)
+        return self.convert(
+            Columns.of(changes, self.shape.needed, timed=self._policy.layout.history), partition
+        )
 
     def convert(self, changes: Columns, partition: int) -> tuple[pa.Table, Outcome]:
-        outcome, indexes = Outcome(), range(len(changes.rows))
+        outcome, indexes = Outcome(), range(len(changes))
         unknown: dict[int, list[str]] = {}
         arrays = {
             plan.column.physical: plan.convert(
-                changes.values(self.shape.stored[name]), outcome.failures, unknown
+                changes.values[self.shape.stored[name]], outcome.failures, unknown
             )
             for name, plan in self.columns.items()
         }
@@ -84,7 +86,7 @@ class Plan:
         return rows, outcome
 
     def _own_columns(self, changes: Columns, partition: int) -> dict[str, pa.Array]:
-        length, lsns = len(changes.rows), changes.lsns
+        length, lsns = len(changes), changes.lsns
         if not all(lsns):
             lsns = [lsn or offset for lsn, offset in zip(lsns, changes.offsets, strict=True)]
         return {
@@ -109,7 +111,7 @@ class Plan:
             }:
                 continue
             columns = [
-                self._source_texts(column, changes.values(self.shape.matched[column]))
+                self._source_texts(column, changes.values[self.shape.matched[column]])
                 if check.form == "source"
                 else self._stored_texts(column, rows)
                 for column in check.columns
@@ -117,10 +119,7 @@ class Plan:
             for index, tag in enumerate(suppression.tags(check.table, zip(*columns, strict=True))):
                 if tag not in check.tags or index in outcome.forgotten:
                     continue
-                found = {
-                    c: changes.getter(self.shape.matched[c])(changes.rows[index])
-                    for c in (*check.where, *key)
-                }
+                found = {c: changes.values[self.shape.matched[c]][index] for c in (*check.where, *key)}
                 if any(str(found[column]) != text for column, text in check.where.items()):
                     continue
                 outcome.forgotten.add(index)
