@@ -45,7 +45,6 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
     if CEILING in race and OBVIOUS in race:
         best = max(middle(ours(1)), middle(ours(2))) / max(middle(engine(1)), middle(engine(2)))
         cheapest = min(middle(engine(consumers), "cpu_per_million") for consumers in (1, 2))
-        steady = middle(ours(1), "steady_per_second")
         yield at_least(
             "One worker against one consumer of the fastest engine", 1.25, middle(ours(1)) / middle(engine(1))
         )
@@ -56,23 +55,16 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         usual = middle(ours(1), "cpu_per_million") / middle(USUAL_ENGINE, "cpu_per_million")
         figure = f"{middle(ours(1)) / middle(USUAL_ENGINE):.2f}x the speed, {usual:.2f}x the CPU"
         yield "One worker against the engine as documented", "report", figure, None
-        yield at_least(
-            "Against the obvious Faust agent, start-up aside",
-            8,
-            steady / middle(OBVIOUS, "steady_per_second"),
-        )
+        yield at_least("Against the obvious Faust agent", 8, middle(ours(1)) / middle(OBVIOUS))
         yield at_least(
             "JSON with schema against plain JSON", 0.5, middle(ours(1, "json-schema")) / middle(ours(1))
         )
         yield at_least("Avro against plain JSON", 0.5, middle(ours(1, "avro")) / middle(ours(1)))
-        yield at_most(
-            "Time per event at 10x the events, start-up aside",
-            1.2,
-            middle(TENTH, "steady_per_second") / steady,
+        whole, tenth = (
+            median(run["seconds"] - run["ready_seconds"] for run in race[name]) for name in (ours(1), TENTH)
         )
-        yield at_most(
-            "Time per event for 50 tables, start-up aside", 1.2, steady / middle(FIFTY, "steady_per_second")
-        )
+        yield at_most("Time per event at 10x the events, start-up aside", 1.2, whole / tenth / 10)
+        yield at_most("Time per event for 50 tables against one", 1.2, middle(ours(1)) / middle(FIFTY))
     if large := results.get("large"):
         own = [run for name, runs in race.items() if name.startswith("brew-cdc") for run in runs]
         peak = max(run["peak_mb"] for run in [*own, *large])

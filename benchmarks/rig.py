@@ -6,12 +6,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import psutil
 import tomlkit
+import urllib3
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
 from benchmarks.topics import CHECKSUM, PARTITIONS, SECRET, Filled
@@ -34,7 +35,8 @@ COLUMNS = {
 @dataclass
 class Measured:
     events_per_second: float  # from the contender's start, so its start-up counts
-    steady_per_second: float  # from its first commit
+    seconds: float
+    ready_seconds: float  # until its workers' /ready first said so
     cpu_per_million: float  # seconds, of its processes and of ClickHouse
     peak_mb: float  # of its largest process; of ClickHouse where it has none
 
@@ -46,7 +48,8 @@ class Turn:
     rig: "Rig"
     name: str
     children: ExitStack
-    processes: list[Child]
+    processes: list[Child] = field(default_factory=list)
+    listening: dict[Child, str] = field(default_factory=dict)
 
     def start(self, *arguments: str | Path) -> Child:
         log = self.children.enter_context((self.rig.folder / f"{self.name}.log").open("ab"))
@@ -57,19 +60,31 @@ class Turn:
 
     def start_worker(self, topics: dict[str, str], **more: Any) -> Child:
         """With default settings."""
+        address = f"127.0.0.1:{free_port()}"
         config = {
             "kafka": {"brokers": self.rig.kafka.brokers, "group": self.name},
             "registry": {"url": self.rig.registry},
             "clickhouse": {"url": self.rig.clickhouse.url, "database": self.name},
             "privacy": {"secret": SECRET},
-            "http": {"listen": f"127.0.0.1:{free_port()}"},
+            "http": {"listen": address},
             "tables": {
                 table: {"topic": topic, "key": ["id"], "columns": COLUMNS} for table, topic in topics.items()
             },
         }
         file = self.rig.folder / f"{uuid.uuid4().hex}.toml"
         file.write_text(tomlkit.dumps(config | more))
-        return self.start("-m", "pipeline", "run", "--config", file)
+        worker = self.start("-m", "pipeline", "run", "--config", file)
+        self.listening[worker] = address
+        return worker
+
+    def is_ready(self) -> bool:
+        addresses = (self.listening[child] for child in self.processes if child in self.listening)
+        with suppress(urllib3.exceptions.HTTPError):
+            return all(
+                urllib3.request("GET", f"http://{address}/ready", retries=False).status == 200
+                for address in addresses
+            )
+        return False
 
 
 Contender = Callable[[Turn, dict[str, str]], object]  # starts copying these topics into these tables
@@ -87,7 +102,7 @@ class Rig:
     def turn(self) -> Iterator[Turn]:
         name = f"b{uuid.uuid4().hex[:8]}"
         with ExitStack() as children:
-            yield Turn(self, name, children, [])
+            yield Turn(self, name, children)
         for database in (name, f"{name}_cdc"):
             self.server.execute(f"DROP DATABASE IF EXISTS {database} SYNC")
 
@@ -115,12 +130,13 @@ class Rig:
             cpu_before, began = cpu_seconds(server), time.monotonic()
             contender(turn, topics)
             own = [psutil.Process(child.pid) for child in turn.processes]
-            done, peak, first, progressed = 0, 0, None, began
+            done, peak, ready, progressed = 0, 0, None, began
             while done < events:
                 time.sleep(0.1)
                 if (committed := _committed(group, places)) > done:
                     done, progressed = committed, time.monotonic()
-                    first = first or (done, progressed)
+                if ready is None and turn.is_ready():
+                    ready = time.monotonic()
                 if time.monotonic() - progressed > STUCK_SECONDS or any(
                     child.poll() is not None for child in turn.processes
                 ):
@@ -136,9 +152,8 @@ class Rig:
                     raise RuntimeError(
                         f"{table} is wrong: {tuple(found.values())}, and not {filled.checksum}."
                     )
-        assert first
-        steady = (events - first[0]) / max(progressed - first[1], 1e-9)
-        return Measured(events / (progressed - began), steady, cpu / events * 10**6, peak / 10**6)
+        seconds, starting = progressed - began, (ready or progressed) - began
+        return Measured(events / seconds, seconds, starting, cpu / events * 10**6, peak / 10**6)
 
 
 def _committed(group: Consumer, places: list[TopicPartition]) -> int:
