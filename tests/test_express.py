@@ -1,6 +1,7 @@
 """The hot path gives what reading one by one gives, or leaves the records to that."""
 
 import itertools
+from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
@@ -39,20 +40,20 @@ def is_express(table, first, records, marks=(), undamaged=None):
         quick = None
     assert order == Order(list(marks), high=5)
     if quick:
-        slow = table.transformer().transform(messages, PARTITION, order)
+        slow = table.transformer().one_by_one(messages, PARTITION, order)
         if undamaged and [why.reason for why in slow.unusable.values()] == ["malformed"]:
             # The damage must be in a field of `source` that the hot path has no use for.
-            slow = table.transformer().transform(messages_of(undamaged), PARTITION, order)
+            slow = table.transformer().one_by_one(messages_of(undamaged), PARTITION, order)
             slow.latest = quick.latest
         assert not (slow.unusable or slow.truncates)
         assert comparable(quick) == comparable(slow)
     return bool(quick)
 
 
-def simulated(format, history=False):
+def simulated(format, history=False, changes=12):
     source = Simulator(format, outbox=False, clock=itertools.count(18 * 10**17, 1234).__next__)
     schemas = Schemas({number: text for number, (_, text) in registered().items()})
-    records = [*source.snapshot(5), *source.stream(12)]
+    records = [*source.snapshot(5), *source.stream(changes)]
     return Table(table_settings(CUSTOMERS, history=history), Writers(schemas)), records
 
 
@@ -65,6 +66,30 @@ def test_a_snapshot_and_all_ordinary_changes_take_the_hot_path(format, history, 
     table, records = simulated(format, history)
     assert is_express(table, records[:1], records, marks)
     assert is_express(table, records[:1], records[5:], marks)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_long_first_run_takes_the_hot_path_after_a_sample(format):
+    table, records = simulated(format, history=True, changes=900)
+    table.transform(records)
+    messages = messages_of(records)
+    transformer = table.transformer()
+    with patch.object(transformer, "one_by_one", wraps=transformer.one_by_one) as watched:
+        quick = transformer.transform(messages, PARTITION, Order([]))
+    slow = table.transformer().one_by_one(messages, PARTITION, Order([]))
+    assert comparable(quick) == comparable(slow)
+    assert [len(call.args[0]) for call in watched.call_args_list] == [10]
+
+
+@pytest.mark.parametrize("place", [0, 9, 10, 450])
+def test_a_new_column_is_noticed_inside_and_beyond_the_sample(place):
+    table = Table(table_settings(CUSTOMERS, unlisted="keep"))
+    records = [event("c", customer(id)) for id in range(500)]
+    table.transform(records)
+    records[place] = event("c", customer(place, points=3))
+    _, rows = table.transform(records)
+    assert len(rows) == 500
+    assert [row["id"] for row in rows.to_pylist() if row["points"] == 3] == [place]
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -47,6 +47,31 @@ def test_changes_arrive_anonymized_and_collapsed_on_the_embedded_broker(embedded
     assert [file.suffix for file in site.folder.iterdir()] == [".toml"]
 
 
+COUNTING_BATCHES = """
+import gc, threading, time
+from pipeline.commands.main import main
+from pipeline.delivery.batch import Batch
+
+def count():
+    while not time.sleep(0.3):
+        held = sum(type(each) is Batch and bool(each.results) for each in gc.get_objects())
+        print(f"{held} batches in memory", flush=True)
+
+threading.Thread(target=count, daemon=True).start()
+main()
+"""
+
+
+def test_idle_tables_keep_no_rows_in_memory(site):
+    for name in ("customers", "guests"):
+        site.table(name)
+        site.produce([event("c", customer(1))], name)
+    worker = site.start("run", program=("-c", COUNTING_BATCHES))
+    eventually(lambda: site.value("SELECT count() FROM $db.customers, $db.guests"), 1)
+    earlier = len(worker.log)
+    eventually(lambda: "0 batches in memory" in worker.log[earlier:], True, 10)
+
+
 def test_a_batch_of_many_pieces_is_one_insert_that_misses_nothing_of_any(site):
     site.table()
     site.config["batch"] = {"seconds": 3600, "rows": 903}

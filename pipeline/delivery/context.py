@@ -20,6 +20,7 @@ class Context:
         self.partitions: dict[str, list[Partition]] | None = None  # by table; None until Kafka has answered
         self.migrated = False
         self.wake_watcher = threading.Event()
+        self.wake_feed = threading.Event()
         self.failure: Problem | None = None
 
     def fail(self, failure: Problem) -> None:

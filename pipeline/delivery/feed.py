@@ -1,5 +1,6 @@
 """Gathers each table's records into batches, and reads no faster than they are stored."""
 
+import threading
 import time
 from dataclasses import dataclass, field
 
@@ -61,8 +62,12 @@ class Queue:
 
 
 class Feed:
-    def __init__(self, reader: Reader, lanes: list[Lane], limits: BatchSettings) -> None:
+    def __init__(
+        self, reader: Reader, lanes: list[Lane], limits: BatchSettings, wake: threading.Event | None = None
+    ) -> None:
+        """`wake` is set whenever an agent has finished some work."""
         self._reader = reader
+        self._wake = wake or threading.Event()
         self._limits = limits
         self._queues = {lane: Queue(lane.opening) for lane in lanes}
         self._lanes: dict[Partition, Lane] = {}
@@ -74,14 +79,15 @@ class Feed:
 
     def turn(self, *, reading: bool = True) -> list[tuple[Lane, Work]]:
         """Reads once, and returns what the agents should do next. When not `reading`, every batch is due."""
+        self._wake.clear()
         for lane, queue in self._queues.items():
             queue.sent = [work for work in queue.sent if not work.done]
             self._follow(lane, queue)
         crowded = self._crowded()
         if reading and not crowded and not self._is_ahead():
             self._read()
-        else:
-            time.sleep(0.003)
+        elif any(queue.sent for queue in self._queues.values()):
+            self._wake.wait(_NAP_SECONDS)
         due = []
         for lane, queue in self._queues.items():
             if queue.batch and self._is_due(queue, queue.batch, hurry=crowded or not reading):

@@ -126,6 +126,7 @@ class Lane:
             if work.opening.session and not work.opening.ended:
                 work.opening.session.prepare(work.piece, work.batch)
         work.piece, work.done = Piece(), not work.last
+        self._context.wake_feed.set()
 
     def store(self, work: Work) -> None:
         batch = work.batch
@@ -140,6 +141,7 @@ class Lane:
                 self.report_halts(work.opening)
                 self._recovered()
         work.batch, work.done = Batch(), True  # an idle agent keeps its last work for as long as it is idle
+        self._context.wake_feed.set()
 
     def end(self, opening: Opening) -> None:
         opening.ended = True

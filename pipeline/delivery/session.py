@@ -57,6 +57,7 @@ class Session:
         self.cursors = open_cursors(target, self._ledger, cluster, partitions, commits)
         self.budget = Budget(config.limits, target.layout, dead_letters.load(self._server, target.layout))
         self._halted: set[Partition] = set()  # known to `prepare`, and perhaps not stored yet
+        self.fenced_at = time.monotonic()  # when its fence is last known to have held
 
     def prepare(self, piece: Piece, batch: Batch) -> None:
         """Decodes and anonymizes into `batch`, with no I/O but to fetch a new schema. May raise Evolved."""
@@ -78,6 +79,7 @@ class Session:
                 cursor = self.cursors[partition]
                 cursor.stored, cursor.in_ledger = offsets.stop, True
                 cursor.changed_at = batch.results[partition].latest or cursor.changed_at
+            self.fenced_at = began
             self._count(batch, written, time.monotonic() - began)
         for partition, halt in batch.halts.items():
             self.cursors[partition].halt = halt

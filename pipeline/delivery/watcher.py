@@ -136,9 +136,16 @@ class Watcher:
                 lane.end(opening)
 
     def _stale(self, openings: list[tuple[Lane, Opening]]) -> set[Lane]:
-        """A check costs the server some 10 ms, so tables take turns."""
+        """A check costs the server some 20 ms, so tables take turns, and one that has just stored needs none."""
         turns = math.ceil(len(openings) / _CHECKS_PER_QUERY)
-        group = openings[next(self._turns) % turns :: turns]
+        lately = time.monotonic() - _CHECK_SECONDS
+        group = [
+            (lane, opening)
+            for lane, opening in openings[next(self._turns) % turns :: turns]
+            if not opening.session or opening.session.fenced_at < lately
+        ]
+        if not group:
+            return set()
         holding = self._context.server.value(
             f"SELECT [{', '.join(self._still_true(*each) for each in group)}]"
         )

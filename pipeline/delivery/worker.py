@@ -17,6 +17,8 @@ from pipeline.errors import BadUsage, Problem, Unavailable, internal_error
 
 log = logging.getLogger(__name__)
 
+_GROUP_SECONDS = 0.05  # following the group goes through every partition, which is too much for each turn
+
 
 class Worker:
     def __init__(self, config: Config, *, until_idle: bool = False) -> None:
@@ -29,9 +31,10 @@ class Worker:
         self.turned_at = time.monotonic()
         self._until_idle = until_idle
         self._member = Member(config.kafka, self._cursors)
-        self._feed = Feed(Reader(config.kafka, config.batch.rows), self.lanes, config.batch)
+        reader = Reader(config.kafka, config.batch.rows)
+        self._feed = Feed(reader, self.lanes, config.batch, self.context.wake_feed)
         self.watcher = Watcher(self.context, self._member, self.lanes)
-        self._measured_at = 0.0
+        self._measured_at = self._followed_at = 0.0
 
     def start(self) -> None:
         config = self.context.config
@@ -50,11 +53,8 @@ class Worker:
     def turn(self) -> list[tuple[Lane, Work]]:
         """One round of the reading loop. It blocks for a tenth of a second at most, and never raises."""
         try:
-            self._member.turn(self._topics())
-            for lane in self.lanes:
-                if not lane.opening.ended and not self._is_current(lane, lane.opening):
-                    lane.end(lane.opening)
-            self.stopping |= self._until_idle and self._is_idle()
+            if time.monotonic() - self._followed_at > _GROUP_SECONDS:
+                self._follow_the_group()
             self.turned_at = time.monotonic()
             if self.turned_at - self._measured_at > 1:
                 self._measure()
@@ -76,6 +76,14 @@ class Worker:
         self._member.close()
         log.info("Stopped")
         return failure.exit_code if failure else 3 if halted else 0
+
+    def _follow_the_group(self) -> None:
+        self._followed_at = time.monotonic()
+        self._member.turn(self._topics())
+        for lane in self.lanes:
+            if not lane.opening.ended and not self._is_current(lane, lane.opening):
+                lane.end(lane.opening)
+        self.stopping |= self._until_idle and self._is_idle()
 
     def _cursors(self) -> list[Cursor]:
         """Those that this worker may commit: a share from before a rebalance is another's now, or was reset."""

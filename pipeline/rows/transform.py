@@ -28,6 +28,7 @@ from pipeline.rows.result import Result
 # Postgres allows 1,600 columns with names of 63 bytes; Oracle's names may be longer.
 MAX_COLUMNS, MAX_NAME_LENGTH = 1600, 128
 _MAX_PLANS = 256
+_SAMPLE = 10  # records
 
 ShapeKey = tuple[Schema | None, bool, tuple[str, ...]]
 
@@ -51,9 +52,16 @@ class Transformer:
 
     def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
         """Raises Evolved or Stop. It leaves `order` as it was, so the caller can try again with fewer records."""
+        if not self.express and len(messages) > 10 * _SAMPLE:
+            with suppress(Evolved, Stop):  # only to learn their shape
+                self.one_by_one(messages[:_SAMPLE], partition, order)
         if self.express:
             with suppress(Unusual):
                 return self.express.transform(messages, partition, order)
+        return self.one_by_one(messages, partition, order)
+
+    def one_by_one(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
+        """As `transform`, without the hot path."""
         events = self._reader.read(messages)
         result = Result(order.copy(), events.unusable, events.skipped, len(messages))
         result.order.place(events.changes)
