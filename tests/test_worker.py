@@ -1,11 +1,17 @@
 """The worker's main job, and its promises about offsets."""
 
+import gc
 import signal
+import weakref
+from contextlib import suppress
 
 import psutil
+import pyarrow as pa
 import pytest
 from confluent_kafka import Producer
 
+from pipeline.clickhouse.failures import Missing
+from pipeline.clickhouse.server import Server
 from pipeline.config.settings import FIXED_KAFKA_OPTIONS
 from tests.support.events import UNCHANGED, anonymized, customer, event, raw, tombstone
 from tests.support.site import eventually
@@ -70,6 +76,19 @@ def test_idle_tables_keep_no_rows_in_memory(site):
     eventually(lambda: site.value("SELECT count() FROM $db.customers, $db.guests"), 1)
     earlier = len(worker.log)
     eventually(lambda: "0 batches in memory" in worker.log[earlier:], True, 10)
+
+
+def test_a_failed_insert_keeps_no_rows_in_memory(site):
+    server, rows = Server(site.loaded_config().clickhouse), pa.table({"id": [1]})
+    alive = weakref.ref(rows)
+    gc.disable()  # the worker searches for cycles very seldom
+    try:
+        with suppress(Missing):
+            server.insert_arrow(server.table("absent"), rows)
+        del rows
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_batch_of_many_pieces_is_one_insert_that_misses_nothing_of_any(site):

@@ -49,6 +49,10 @@ class TooLarge(Unavailable):
     """The server lacks the memory for this statement, or a proxy refuses its size. A smaller one may pass."""
 
 
+class LongAnswer(Unavailable):
+    """The answer would be longer than the query allows."""
+
+
 class QuorumPending(Unavailable):
     """Another insert is still on its way to the replicas. Nothing was done, so ask again in a moment."""
 
@@ -64,6 +68,8 @@ def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
         return QuorumPending(f"{server} answers {name}.")
     if name == "MEMORY_LIMIT_EXCEEDED":
         return TooLarge(f"{server} answers {name}.")
+    if name == "TOO_MANY_ROWS_OR_BYTES":
+        return LongAnswer(f"{server} answers {name}.")
     if name == "READONLY" or _FIXED_SETTING.fullmatch(str(error)):
         return Unavailable(f"{server} is read-only for {settings.user!r}, or lets it change no settings.")
     if name in _LOGIN:

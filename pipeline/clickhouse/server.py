@@ -16,10 +16,10 @@ from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 from clickhouse_connect.driver.external import ExternalData
 
-from pipeline.clickhouse.failures import QuorumPending, Stale, sorted_failure
+from pipeline.clickhouse.failures import LongAnswer, QuorumPending, Stale, sorted_failure
 from pipeline.clickhouse.sql import identifier, templates
 from pipeline.config.settings import ClickHouseSettings
-from pipeline.errors import Fatal
+from pipeline.errors import Fatal, Problem
 from pipeline.types.temporal import Calendar
 
 OLDEST_VERSION = "25.8"
@@ -150,12 +150,15 @@ class Server:
             unneeded = "" if _TIME.search(sql) else _ALLOW_TIME
             yield client, {name: value for name, value in settings.items() if name != unneeded}
         except (ClickHouseError, urllib3.exceptions.HTTPError, OSError) as error:
-            failure = sorted_failure(error, self.settings)
-            # The server may come back as another version, or with other limits.
-            if not isinstance(failure, Stale | QuorumPending) and (dropped := self._connection):
-                self._connection = None
-                dropped[0].close()  # else each retry would leave a pool of connections behind
-            raise failure from None
+            # Held in a variable here, it would be in a cycle with its traceback, and keep the caller's rows alive.
+            raise self._noted(sorted_failure(error, self.settings)) from None
+
+    def _noted(self, failure: Problem) -> Problem:
+        # The server may come back as another version, or with other limits.
+        if not isinstance(failure, Stale | QuorumPending | LongAnswer) and (dropped := self._connection):
+            self._connection = None
+            dropped[0].close()  # else each retry would leave a pool of connections behind
+        return failure
 
     def _connect(self) -> tuple[Client, dict[str, Any]]:
         address = urllib3.util.parse_url(self.settings.url)
@@ -183,7 +186,13 @@ class Server:
 
 
 def _stream(rows: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, rows.schema) as writer:
-        writer.write_table(rows)
-    return sink.getvalue()
+    """Its size is found first, since a buffer that grows may take three times as much."""
+
+    def write_to(sink: pa.NativeFile) -> int:
+        with pa.ipc.new_stream(sink, rows.schema) as writer:
+            writer.write_table(rows)
+        return int(sink.tell())
+
+    buffer = pa.allocate_buffer(write_to(pa.MockOutputStream()))
+    write_to(pa.FixedSizeBufferWriter(buffer))
+    return buffer
