@@ -26,7 +26,9 @@ _ENGINE_XML = "<kafka><consumer><fetch_queue_backoff_ms>10</fetch_queue_backoff_
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="race, large, latency, source, idle, queries; default all")
+    parser.add_argument(
+        "parts", nargs="*", help="race, large, toast, latency, source, idle, queries; default all"
+    )
     parser.add_argument("--events", type=int, default=2_000_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="contenders whose name contains this; | separates several")
@@ -38,6 +40,7 @@ def main() -> None:
     parts: dict[str, Callable[[Rig], object]] = {
         "race": lambda rig: throughput.race(rig, given.events, given.rounds, given.only),
         "large": lambda rig: [throughput.large_events(rig, count) for count in (300, 1500)],
+        "toast": lambda rig: throughput.unchanged_values(rig, 100_000),
         "latency": lambda rig: steady.from_kafka(rig, given.seconds),
         "source": lambda rig: steady.from_postgres(rig, 30),
         "idle": lambda rig: steady.idle(rig, 20),

@@ -75,6 +75,9 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
             f"{peak:.0f} MB; {sizes} MB for 0.3 and 1.5 GB of 1 MB events",
             peak < 400,
         )
+    if run := results.get("toast"):
+        figure = f"{run['peak_mb']:.0f} MB, at {round(run['events_per_second'], -2):,.0f} events/s"
+        yield "Peak memory with unchanged 4 kB values", "under 400 MB", figure, run["peak_mb"] < 400
     for part, measure, target in (
         ("latency", "Kafka append to visible", 0.5),
         ("source", "Postgres commit to visible", 1),

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from random import Random
 from string import Template
 from typing import Any
 
@@ -15,6 +16,7 @@ from pipeline.clickhouse.sql import literal
 from pipeline.sample.converters import Format
 from pipeline.sample.simulator import Simulator
 from stack.server import wait_for
+from tests.support.events import UNCHANGED, customer, event
 
 OBVIOUS, CEILING = "The obvious Faust agent", "confluent-kafka, doing nothing"
 TENTH, FIFTY = "brew-cdc, JSON, a tenth of the events", "brew-cdc, JSON, 50 tables"
@@ -162,6 +164,22 @@ def large_events(rig: Rig, count: int) -> dict[str, float]:
         producer.flush()
     filled = Filled(topic, count, checksum(row | {"status": status} for row in source.rows()))
     return _noted(f"{count} events of 1 MB", rig.drain(brew_cdc, {"customers": filled}))
+
+
+def unchanged_values(rig: Rig, keys: int) -> dict[str, float]:
+    """Each row is made with a status of 4 kB, and then has two updates that do not send it again."""
+    rig.kafka.create_topic("unchanged", PARTITIONS)
+    producer = new_producer(rig.kafka.brokers)
+
+    def row(id: int) -> dict[str, Any]:
+        return customer(id, Random(id).randbytes(2000).hex())
+
+    sent = send(producer, "unchanged", (event("c", row(id)) for id in range(keys)))
+    for _ in range(2):
+        sent += send(producer, "unchanged", (event("u", customer(id, UNCHANGED)) for id in range(keys)))
+    producer.flush()
+    filled = Filled("unchanged", sent, checksum(map(row, range(keys))))
+    return _noted(f"{keys} rows with unchanged values", rig.drain(brew_cdc, {"customers": filled}))
 
 
 def _some_rows() -> Any:

@@ -13,6 +13,13 @@ COLUMNS = {
     "body": {"type": "text", "rule": "hash"},
 }
 TABLES, ROUNDS, STEPS = 6, 5, 25
+# As if three rows with unchanged values filled the memory.
+CRAMPED = """
+from pipeline.commands.main import main
+from pipeline.delivery import store
+store._FILLING_BYTES = 5000
+main()
+"""
 
 
 class Source:
@@ -79,8 +86,8 @@ class Source:
         ]
 
 
-@pytest.mark.parametrize("seed", [1])
-def test_the_view_equals_the_model_after_any_history(site, seed):
+@pytest.mark.parametrize(("seed", "cramped"), [(1, False), (2, True)])
+def test_the_view_equals_the_model_after_any_history(site, seed, cramped):
     chance = random.Random(seed)
     sources = {f"t{number}": Source(chance, chance.choice([1, 1, 2, 5])) for number in range(TABLES)}
     sent = dict.fromkeys(sources, 0)
@@ -103,8 +110,11 @@ def test_the_view_equals_the_model_after_any_history(site, seed):
             if round and chance.random() < 0.5:
                 site.sql(f"OPTIMIZE TABLE $db_cdc.{table} FINAL")
         site.produce(records)
-        site.config["batch"] = {"rows": chance.choice([3, 7, 11, 1000]), "seconds": 0}
-        site.run()
+        if cramped:
+            assert site.start("run", "--until-idle", program=("-c", CRAMPED)).wait(180) == 0
+        else:
+            site.config["batch"] = {"rows": chance.choice([3, 7, 11, 1000]), "seconds": 0}
+            site.run()
     assert site.dead_letters() == []
     for table, source in sources.items():
         found = {row["id"]: row for row in site.rows(table, "*")}

@@ -95,6 +95,28 @@ def test_a_batch_looks_up_toast_values_once(site):
     assert site.value(f"SELECT count() FROM system.query_log WHERE {look_ups}") == 1
 
 
+def test_many_unchanged_values_travel_a_few_megabytes_at_a_time(site):
+    site.table("docs", DOCS | {"body": {"type": "text", "rule": "keep"}}, history=True)
+    site.config["batch"] |= {"seconds": 1, "bytes": 4 * 2**20}
+    bodies = {id: f"{id:04}" * 125_000 for id in range(60)}
+    site.produce([event("c", doc(id, "new", body)) for id, body in bodies.items()], "docs")
+    site.run()
+    edits = [event("u", doc(id, "edited")) for id in [*bodies, *[7] * 60]]
+    site.produce([*edits, *key_change(0, doc(99, "moved"))], "docs")
+    site.run()
+    bodies[99] = bodies.pop(0)
+    assert site.rows("docs", "*") == [
+        doc(id, "moved" if id == 99 else "edited", body) for id, body in bodies.items()
+    ]
+    assert site.value("SELECT countIf(length(body) = 500000) FROM $db.docs_history WHERE op = 'u'") == 120
+    site.sql("SYSTEM FLUSH LOGS")
+    largest = site.value(
+        "SELECT max(greatest(result_bytes, written_bytes)) FROM system.query_log "
+        "WHERE type = 'QueryFinish' AND query LIKE '%`$db_cdc`.`docs%' AND query NOT LIKE '%query_log%'"
+    )
+    assert 2**20 < largest < 20 * 2**20
+
+
 def test_a_truncate_hides_earlier_rows_of_partitions_that_are_read_after_it(site):
     site.table(partitions=2)
     before, truncate, after = event("c", customer(1)), event("t"), event("c", customer(2))

@@ -1,5 +1,6 @@
 """An opened table: rows are written to it and looked up in it."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -69,14 +70,18 @@ class Target:
             rows.select(list(sent)),
         )
 
-    def look_up(self, keys: pa.Table) -> pa.Table:
-        """In one query, these keys' current rows and the values on their way to them."""
+    def look_up(self, keys: pa.Table, most_bytes: float = math.inf) -> pa.Table:
+        """In one query, these keys' current rows and the values on their way to them. May raise LongAnswer."""
         parts = [
             f"SELECT {self.selection()}, {literal(op)} AS _op FROM (SELECT * FROM "
             f"{self.server.table(self.layout.physical + suffix)} FINAL WHERE {self.among_given()}) AS _row"
             for suffix, op in (("", toast.STORED), (tables.MOVED, toast.MOVED))
         ]
-        return self.read(" UNION ALL ".join(parts), keys)
+        limit = f"max_result_bytes = {int(most_bytes) if most_bytes < math.inf else 0}"
+        return self.read(
+            f"SELECT * FROM ({' UNION ALL '.join(parts)}) SETTINGS {limit}, result_overflow_mode = 'throw'",
+            keys,
+        )
 
     def selection(self) -> str:
         """What `read` expects a query to select, from a subquery named _row."""

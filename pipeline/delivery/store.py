@@ -1,18 +1,24 @@
 """Writes transformed records to ClickHouse, in the order that makes any crash harmless."""
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.clickhouse import ledger, suppressed, tables
+from pipeline.clickhouse.failures import LongAnswer
 from pipeline.clickhouse.target import Target
+from pipeline.events.changes import NEW_KEY
 from pipeline.events.partition import Partition
 from pipeline.rows import toast
 from pipeline.rows.arrow import tuples
 from pipeline.rows.collapse import collapse
 from pipeline.rows.result import Result
 from pipeline.rows.transform import count_ops
+
+_FILLING_BYTES = 32 * 2**20
 
 
 class Written(NamedTuple):
@@ -25,9 +31,6 @@ def write(target: Target, results: dict[Partition, Result], fence: str, cuts: in
 
     For a server that is short of memory, each statement becomes `cuts` smaller ones.
     """
-
-    def look_up(keys: pa.Table) -> pa.Table:
-        return pa.concat_tables(map(target.look_up, _cut(keys, cuts)))
 
     def insert(rows: pa.Table, suffix: str = "") -> None:
         for cut in _cut(rows, cuts):
@@ -53,19 +56,40 @@ def write(target: Target, results: dict[Partition, Result], fence: str, cuts: in
     ops = {"t": len(truncations)} if truncations else {}
     unknown = 0
     if any(map(len, parts)):
-        changes, moved = toast.fill(pa.concat_tables(parts), layout, look_up)
-        if len(moved):
-            insert(moved, tables.MOVED)
-        if layout.history:
-            insert(changes, tables.HISTORY)
-        rows = collapse(changes, layout.key)
-        insert(rows)
-        ops |= count_ops(changes)
-        unknown = len(pc.list_flatten(rows["_unknown"]))
+        read = pa.concat_tables(parts)
+        for changes, moved in _filled(target, read, cuts, _FILLING_BYTES):
+            if len(moved):
+                insert(moved, tables.MOVED)
+            if layout.history:
+                insert(changes, tables.HISTORY)
+            rows = collapse(changes, layout.key)
+            insert(rows)
+            unknown += len(pc.list_flatten(rows["_unknown"]))
+        ops |= {op: count for op, count in count_ops(read).items() if op != NEW_KEY}
     else:
         server.query(f"SELECT throwIf(NOT ({fence}))")
     suppressed.add(server, (entry for result in results.values() for entry in result.newly_forgotten))
     return Written(ops, unknown)
+
+
+def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Iterator[toast.Filled]:
+    """A small batch may stand for gigabytes of unchanged values. Store each part before taking the next."""
+
+    def look_up(keys: pa.Table) -> pa.Table:
+        return pa.concat_tables(
+            target.look_up(cut, most_bytes / toast.COPIES / cuts) for cut in _cut(keys, cuts)
+        )
+
+    try:
+        yield toast.fill(rows, target.layout, look_up, most_bytes)
+        return
+    except (toast.TooMuch, LongAnswer):
+        if most_bytes == math.inf:  # the limit is the server's own
+            raise
+    halves = toast.halves(rows, target.layout.key)
+    for half in halves:
+        pa.default_memory_pool().release_unused()  # else it keeps the large buffers of many parts
+        yield from _filled(target, half, cuts, most_bytes if len(halves) > 1 else math.inf)
 
 
 def _without(rows: pa.Table, key: tuple[str, ...], forgotten: set[tuple[object, ...]]) -> pa.Table:
