@@ -25,8 +25,11 @@ def administer(site, action, request):
 
 
 def add_partitions(site, table, total):
-    administer(site, "create_partitions", NewPartitions(site.topic(table), total))
-    site.partitions[site.topic(table)] = total
+    topic, admin = site.topic(table), site.broker.admin()
+    administer(site, "create_partitions", NewPartitions(topic, total))
+    # The controller answers before the broker knows, and a producer would refuse the new partitions.
+    eventually(lambda: len(admin.list_topics(topic, timeout=30).topics[topic].partitions), total)
+    site.partitions[topic] = total
 
 
 def test_one_worker_outlasts_an_absent_broker_registry_and_topic_and_their_restarts(site):
