@@ -13,6 +13,7 @@ from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.target import Target
 from pipeline.privacy.suppression import Suppression
 from pipeline.verify import source, stored
+from pipeline.verify.passage import Passage
 from pipeline.verify.run import Request, verify
 from tests.support.events import anonymized, customer, event, pseudonym
 from tests.support.recordings import RECORDINGS
@@ -192,6 +193,28 @@ def test_a_change_or_an_erasure_that_races_with_a_repair_wins(site, database, mo
     assert site.statuses() == {1: "raced", 2: "active", 4: "raced"}
 
 
+def test_a_row_that_changes_during_every_look_is_counted_and_left_alone(site, database, monkeypatch):
+    site.table(source="customers")
+    site.produce([event("c", customer(id, "wrong")) for id in (1, 2)])
+    site.start()
+    eventually(lambda: len(site.rows()), 2)
+    insert(database, map(customer, (1, 2)))
+    real_wait, statuses = Passage.wait, []
+
+    def change_and_wait(*arguments):
+        statuses.append(f"change {len(statuses)}")
+        site.produce([event("u", customer(1, statuses[-1]))])
+        return real_wait(*arguments)
+
+    monkeypatch.setattr(Passage, "wait", change_and_wait)
+
+    report = repair_here(site)["customers"]
+
+    assert (report.findings.changing, report.findings.different, report.repaired) == (1, 1, 1)
+    assert "  1 row changed too often to be compared." in report.lines()
+    assert site.statuses() == {1: statuses[-1], 2: "active"}
+
+
 def test_keys_of_any_order_are_compared_across_many_ranges(site, database, monkeypatch):
     monkeypatch.setattr(source, "PAGE_ROWS", 70)
     monkeypatch.setattr(stored, "RANGE_ROWS", 130)
@@ -278,7 +301,6 @@ def test_lag_is_no_difference_and_hides_none(site, database, connect):
         with writes(database):
             busy = site.json("verify", code=1)["tables"]["customers"]
         assert found(busy) == [("missing", 2)]
-        assert busy["changing"] >= 1
 
         # WAL that the connector has no event for: the slot is never confirmed up to it.
         database.execute("CREATE TABLE unpublished AS SELECT 1")
