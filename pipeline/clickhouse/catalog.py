@@ -1,11 +1,11 @@
 """Which stored table stands behind each view, and under which rules it was filled."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from pipeline.clickhouse.server import Server
-from pipeline.clickhouse.sql import literal
+from pipeline.clickhouse.sql import literal, literals
 from pipeline.rows.layout import Layout, merged
 
 
@@ -29,10 +29,21 @@ class Generations(NamedTuple):
 
 
 def load(server: Server, table: str) -> Generations:
-    rows = server.query(
-        f"SELECT generation, layout FROM {server.cdc}.catalog WHERE table = {literal(table)} "
-        "ORDER BY generation, at, layout"
-    )
+    return generations(entries(server, [table])[table])
+
+
+def entries(server: Server, tables: list[str]) -> dict[str, list[dict[str, Any]]]:
+    """Each table's rows, not yet decoded: one that cannot be read must not stop the other tables."""
+    found: dict[str, list[dict[str, Any]]] = {table: [] for table in tables}
+    for row in server.query(
+        f"SELECT table, generation, physical, layout FROM {server.cdc}.catalog "
+        f"WHERE table IN ({literals(tables)}) ORDER BY generation, at, layout"
+    ):
+        found[row["table"]].append(row)
+    return found
+
+
+def generations(rows: list[dict[str, Any]]) -> Generations:
     by_generation: dict[int, list[Layout]] = {}
     for row in rows:
         by_generation.setdefault(row["generation"], []).append(

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from pipeline.clickhouse.server import Server
-from pipeline.clickhouse.sql import literal
+from pipeline.clickhouse.sql import literal, literals
 from pipeline.rows.layout import Layout
 
 _PER_STATEMENT = 2000
@@ -22,9 +22,18 @@ class DeadLetter(NamedTuple):
 
 
 def load(server: Server, layout: Layout) -> list[DeadLetter]:
+    return _select(server, _of(layout))
+
+
+def load_all(server: Server, tables: list[str]) -> list[DeadLetter]:
+    """Of every generation."""
+    return _select(server, f"table IN ({literals(tables)})")
+
+
+def _select(server: Server, condition: str) -> list[DeadLetter]:
     rows = server.query(
         f"SELECT {', '.join(f'`{name}`' for name in DeadLetter._fields)} FROM {server.cdc}.dead_letters FINAL "
-        f"WHERE {_of(layout)} ORDER BY ALL"
+        f"WHERE {condition} ORDER BY ALL"
     )
     return [DeadLetter(**row) for row in rows]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from pipeline.clickhouse.server import Server
-from pipeline.clickhouse.sql import identifier, identifiers, literal
+from pipeline.clickhouse.sql import identifier, identifiers, literal, literals
 from pipeline.events.order import Mark
 from pipeline.events.partition import Partition
 
@@ -39,16 +39,8 @@ class Ledger:
         self._rows = f"{server.cdc}.processed_offsets WHERE {mine}"
 
     def progress(self) -> dict[Place, Progress]:
-        rows = self._server.query(
-            "SELECT topic_id, partition, max((pass, last_offset + 1)) AS last, max(last_offset) AS furthest, "
-            f"max((epoch, high)) AS reached FROM {self._rows} GROUP BY topic_id, partition"
-        )
-        return {
-            (row["topic_id"], row["partition"]): Progress(
-                row["last"][0], row["last"][1], row["furthest"], row["reached"][0], row["reached"][1]
-            )
-            for row in rows
-        }
+        group, table, table_id = self._owner.values()
+        return progress_by_table(self._server, group, [table]).get((table, table_id), {})
 
     def row(self, partition: Partition, pass_: int, offsets: range, **more: Any) -> dict[str, Any]:
         place = {"topic": partition.topic, "topic_id": partition.topic_id, "partition": partition.number}
@@ -76,13 +68,36 @@ class Ledger:
         return f"({found}) = {len(each)}" if each else "1"
 
 
+def progress_by_table(
+    server: Server, group: str, tables: list[str]
+) -> dict[tuple[str, str], dict[Place, Progress]]:
+    """By a table's name and id."""
+    found: dict[tuple[str, str], dict[Place, Progress]] = {}
+    for row in server.query(
+        "SELECT table, table_id, topic_id, partition, max((pass, last_offset + 1)) AS last, "
+        f"max(last_offset) AS furthest, max((epoch, high)) AS reached FROM {server.cdc}.processed_offsets "
+        f"WHERE `group` = {literal(group)} AND table IN ({literals(tables)}) "
+        "GROUP BY table, table_id, topic_id, partition"
+    ):
+        found.setdefault((row["table"], row["table_id"]), {})[row["topic_id"], row["partition"]] = Progress(
+            row["last"][0], row["last"][1], row["furthest"], row["reached"][0], row["reached"][1]
+        )
+    return found
+
+
 def epochs(server: Server, table: str) -> dict[Place, int]:
     """The latest epoch of each partition that the table has ever read."""
-    rows = server.query(
-        f"SELECT topic_id, partition, max(epoch) AS latest FROM {server.cdc}.version_marks "
-        f"WHERE table = {literal(table)} GROUP BY topic_id, partition"
-    )
-    return {(row["topic_id"], row["partition"]): row["latest"] for row in rows}
+    return epochs_by_table(server, [table])[table]
+
+
+def epochs_by_table(server: Server, tables: list[str]) -> dict[str, dict[Place, int]]:
+    found: dict[str, dict[Place, int]] = {table: {} for table in tables}
+    for row in server.query(
+        f"SELECT table, topic_id, partition, max(epoch) AS latest FROM {server.cdc}.version_marks "
+        f"WHERE table IN ({literals(tables)}) GROUP BY table, topic_id, partition"
+    ):
+        found[row["table"]][row["topic_id"], row["partition"]] = row["latest"]
+    return found
 
 
 def topic_ids(server: Server, table: str, topic: str) -> set[str]:

@@ -20,14 +20,33 @@ def family(layout: Layout) -> list[str]:
 
 def comments(server: Server, database: str, names: list[str]) -> dict[str, str]:
     """Of those tables and views that exist. Halts rather than touch one that brew-cdc did not make."""
+    return ours(database, whole_comments(server, database, names))
+
+
+def whole_comments(server: Server, database: str, names: list[str]) -> dict[str, str]:
     rows = server.query(
         f"SELECT name, comment FROM system.tables WHERE database = {literal(database)} AND name IN ({literals(names)})"
     )
-    for row in rows:
-        if not row["comment"].startswith(OURS):
-            cause = f"{database}.{row['name']} exists, and brew-cdc did not make it."
+    return {row["name"]: row["comment"] for row in rows}
+
+
+def ours(database: str, found: dict[str, str]) -> dict[str, str]:
+    """Takes our prefix off whole comments, and halts on one that lacks it."""
+    for name, comment in found.items():
+        if not comment.startswith(OURS):
+            cause = f"{database}.{name} exists, and brew-cdc did not make it."
             raise Halt("name-taken", cause, "Rename or drop it, or use another clickhouse.database.")
-    return {row["name"]: row["comment"].removeprefix(OURS) for row in rows}
+    return {name: comment.removeprefix(OURS) for name, comment in found.items()}
+
+
+def column_types(server: Server, names: list[str]) -> dict[str, dict[str, str]]:
+    found: dict[str, dict[str, str]] = {name: {} for name in names}
+    for row in server.query(
+        "SELECT table, name, type FROM system.columns "
+        f"WHERE database = {literal(server.cdc_database)} AND table IN ({literals(names)})"
+    ):
+        found[row["table"]][row["name"]] = row["type"]
+    return found
 
 
 def identity(server: Server, layout: Layout) -> str:
@@ -49,12 +68,7 @@ def reconcile(server: Server, layout: Layout) -> str:
                 key=identifiers(layout.key),
                 comment=literal(OURS + uuid.uuid4().hex),
             )
-    found = server.query(
-        "SELECT table, name, type FROM system.columns "
-        f"WHERE database = {literal(server.cdc_database)} AND table IN ({literals(names)})"
-    )
-    for name in names:
-        stored = {row["name"]: row["type"] for row in found if row["table"] == name}
+    for name, stored in column_types(server, names).items():
         changes = [
             f"{'MODIFY COLUMN' if column in stored else 'ADD COLUMN IF NOT EXISTS'} {identifier(column)} {kind}"
             for column, kind in types.items()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from pipeline.clickhouse import catalog, suppressed, tables, views
+from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
 from pipeline.config.settings import Config
@@ -131,15 +132,22 @@ def _structure(types: dict[str, str]) -> str:
 
 
 def open_target(
-    server: Server, config: Config, name: str, *, shadow: bool = False, create: bool = True
+    server: Server,
+    config: Config,
+    name: str,
+    *,
+    shadow: bool = False,
+    create: bool = True,
+    inventory: Inventory | None = None,
 ) -> Target:
     """Brings the table and its views in line with the config, unless told not to `create`. May raise Halt."""
     table, pseudonym = config.table(name), pseudonymizer(config.secret())
     history = table.history
+    given = inventory
     while True:
-        # Views first: a rebuild changes the catalog and then them, so this never puts an older one back.
-        digests = tables.comments(server, server.database, views.view_names(name, history))
-        generations = catalog.load(server, name)
+        # Only a new inventory sees what an earlier turn wrote.
+        known, inventory = inventory or Inventory(server, [name]), None
+        digests, generations = known.digests(name, history), known.generations(name)
         stored = generations.shadow if shadow else generations.live
         if stored is None and (shadow or not create):
             raise Halt("not-stored", f"ClickHouse has no such table for {name}.", "Run `brew-cdc run` first.")
@@ -151,10 +159,14 @@ def open_target(
             catalog.add(server, layout)
             continue
         else:
-            identity = tables.reconcile(server, layout) if layout.ready else ""
+            identity = known.identity_if_complete(layout) if layout.ready else ""
+            if layout.ready and not identity:
+                if known is given:  # by an old catalog entry, it might narrow a column that has been widened
+                    continue
+                identity = tables.reconcile(server, layout)
             if identity and layout.live and views.publish(server, layout, digests):
                 continue
-        entries = suppressed.load(server)
+        entries = known.suppressed
         suppression = Suppression(suppressed.key(server, config) if entries else "", entries)
         policy = Policy(layout, pseudonym, server.calendar, suppression, suppression.checks(config, name))
         return Target(server, policy, identity, generations.revision, len(entries))

@@ -86,11 +86,14 @@ def freshness_rows(server: Server) -> str:
 
 def publish(server: Server, layout: Layout, existing: dict[str, str]) -> bool:
     """Points the views at the layout's tables. `existing` has their digests. Says whether any changed."""
-    _publish_freshness(server)
+    _publish_freshness(server, existing.get(FRESHNESS))
     return _replace(server, _definitions(server, layout), existing)
 
 
-def _publish_freshness(server: Server) -> None:
+def _publish_freshness(server: Server, known_digest: str | None) -> None:
+    definition = _declared(_FRESHNESS_FIELDS), _select(_FRESHNESS_FIELDS, freshness_rows(server))
+    if known_digest == _digest(server, *definition):
+        return
     try:
         existing = comments(server, server.database, [FRESHNESS])
     except Halt as halt:
@@ -98,7 +101,6 @@ def _publish_freshness(server: Server) -> None:
             raise
         _warn_once(f"There is no freshness view: {halt}")  # no reason to stop copying
         return
-    definition = _declared(_FRESHNESS_FIELDS), _select(_FRESHNESS_FIELDS, freshness_rows(server))
     _replace(server, {FRESHNESS: definition}, existing)
 
 
@@ -109,15 +111,22 @@ def _warn_once(text: str) -> None:
 
 def _replace(server: Server, definitions: dict[str, tuple[str, str]], existing: dict[str, str]) -> bool:
     changed = False
-    rights = _READERS_RIGHTS if server.settings.invoker_views else _WORKERS_RIGHTS
     for name, (columns, query) in definitions.items():
-        digest = hashlib.sha256((columns + rights + query).encode()).hexdigest()[:16]
+        digest = _digest(server, columns, query)
         if existing.get(name) != digest:
             comment = literal(OURS + digest)
-            parts = {"columns": columns, "rights": rights, "query": query, "comment": comment}
+            parts = {"columns": columns, "rights": _rights(server), "query": query, "comment": comment}
             server.run_file("view.sql", name=server.view(name), **parts)
             changed = True
     return changed
+
+
+def _digest(server: Server, columns: str, query: str) -> str:
+    return hashlib.sha256((columns + _rights(server) + query).encode()).hexdigest()[:16]
+
+
+def _rights(server: Server) -> str:
+    return _READERS_RIGHTS if server.settings.invoker_views else _WORKERS_RIGHTS
 
 
 def _definitions(server: Server, layout: Layout) -> dict[str, tuple[str, str]]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from pipeline import metrics
 from pipeline.clickhouse import conditions, ledger
+from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.ledger import Ledger, Progress
 from pipeline.clickhouse.target import Target
 from pipeline.delivery.kafka import Cluster, Commit
@@ -49,11 +50,14 @@ def open_cursors(
     cluster: Cluster,
     partitions: list[Partition],
     commits: dict[Partition, Commit],
+    inventory: Inventory | None = None,
 ) -> dict[Partition, Cursor]:
-    progress = book.progress()
+    table = target.layout.table
+    inventory = inventory or Inventory(target.server, [table], cluster.settings.group)
+    progress = inventory.progress(table, target.id)
     rewound = {
         (each.topic, each.partition): Halt(each.kind, each.cause, each.cure)
-        for each in conditions.open_conditions(target.server, target.layout.table)
+        for each in inventory.open_conditions(table)
         if each.kind == REWOUND
     }
     cursors = {}
@@ -65,15 +69,17 @@ def open_cursors(
             cursor.halt = rewound.get(partition.by_name, cursor.halt)
         cursors[partition] = cursor
     starts = {partition: cursor.stored for partition, cursor in cursors.items()}
-    for partition, marks in load_marks(target, starts).items():
+    for partition, marks in load_marks(target, starts, inventory).items():
         cursors[partition].order.known = marks
     return cursors
 
 
-def load_marks(target: Target, starts: dict[Partition, int]) -> dict[Partition, list[Mark]]:
+def load_marks(
+    target: Target, starts: dict[Partition, int], inventory: Inventory | None = None
+) -> dict[Partition, list[Mark]]:
     """A partition that is read for the first time gets its epoch here. A topic made anew gets the next one."""
     server, table = target.server, target.layout.table
-    epochs = ledger.epochs(server, table)
+    epochs = (inventory or Inventory(server, [table])).epochs(table)
     first_marks = []
     for partition in starts:
         if partition.by_id not in epochs:

@@ -11,8 +11,10 @@ from pipeline import metrics
 from pipeline.clickhouse import catalog, conditions
 from pipeline.clickhouse.conditions import Condition
 from pipeline.clickhouse.failures import Missing, Stale, TooLarge
+from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.target import open_target
 from pipeline.delivery.batch import Batch, Piece
+from pipeline.delivery.cohort import Cohort
 from pipeline.delivery.context import Context
 from pipeline.delivery.cursor import REWOUND, Cursor
 from pipeline.delivery.member import Share
@@ -83,22 +85,30 @@ class Lane:
         """It is time to `open` it: to go on after a failure, or to see whether a halt's cause is gone."""
         return time.monotonic() >= (self.retry_at if self.opening.ended else self.opening.recheck_at)
 
-    def open(self, share: Share, partitions: list[Partition]) -> None:
+    def open(self, share: Share, partitions: list[Partition], cohort: Cohort | None = None) -> None:
         context, opening = self._context, Opening(share, partitions)
+        cohort = cohort or Cohort(context, share, {self.name: partitions})
         rechecked = None if self.opening.ended else self.opening.halt
         if rechecked and self.opening.lasting:
             self._pending_halt = rechecked
         with self._guarded(opening):
             try:
-                opening.revision = catalog.load(context.server, self.name).revision
+                opening.revision = cohort.inventory.generations(self.name).revision
                 halt, self._pending_halt = self._pending_halt, None
                 if halt:
                     opening.lasting = True
                     raise halt
-                target = open_target(context.server, context.config, self.name)
-                commits = context.cluster.commits(partitions)
+                target = open_target(context.server, context.config, self.name, inventory=cohort.inventory)
+                # A newer catalog may name another stored table, whose ledger the cohort read too early.
+                inventory = cohort.inventory if target.revision == opening.revision else None
                 session = Session(
-                    context.config, target, context.writers, context.cluster, partitions, commits
+                    context.config,
+                    target,
+                    context.writers,
+                    context.cluster,
+                    partitions,
+                    cohort.commits,
+                    inventory,
                 )
                 # A hole on one partition makes the others' rows no more use than its own.
                 opening.halted_at = {p.by_name: c.halt for p, c in session.cursors.items() if c.halt}
@@ -110,7 +120,7 @@ class Lane:
             except Halt as halt:
                 opening.halt = halt.with_traceback(None)
                 opening.recheck_at = time.monotonic() + _RECHECK_SECONDS
-            self._close_earlier_halts(opening)
+            self._close_earlier_halts(opening, cohort.inventory)
             self.report_halts(
                 opening, quietly=bool(rechecked and opening.halt and rechecked.kind == opening.halt.kind)
             )
@@ -165,7 +175,7 @@ class Lane:
         conditions.add(self._context.server, halts)
         opening.reported |= new.keys()
 
-    def _close_earlier_halts(self, opening: Opening) -> None:
+    def _close_earlier_halts(self, opening: Opening, inventory: Inventory) -> None:
         """A halt that a batch raised is tried afresh, and is stored again if its cause is still there."""
         if not opening.partitions:  # a worker with no share of the table cannot tell
             return
@@ -176,7 +186,7 @@ class Lane:
         unseen = opening.halt and not opening.halted_at
         gone = (
             each
-            for each in conditions.open_conditions(self._context.server, self.name)
+            for each in inventory.open_conditions(self.name)
             if each.halted
             and (each.topic, each.partition) not in of_others
             and (each.topic, each.partition, each.kind) not in standing

@@ -12,6 +12,7 @@ from confluent_kafka import Message
 from pipeline import metrics
 from pipeline.clickhouse import conditions, dead_letters
 from pipeline.clickhouse.conditions import Condition
+from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.ledger import Ledger, moment
 from pipeline.clickhouse.target import Target
 from pipeline.config.settings import Config
@@ -46,6 +47,7 @@ class Session:
         cluster: Cluster,
         partitions: list[Partition],
         commits: dict[Partition, Commit],
+        inventory: Inventory | None = None,
     ) -> None:
         self.target = target
         self.table = target.layout.table
@@ -54,8 +56,9 @@ class Session:
         self._transformer = new_transformer(config, target, writers)
         for partition in partitions:
             self._refuse_added_partitions(partition)
-        self.cursors = open_cursors(target, self._ledger, cluster, partitions, commits)
-        self.budget = Budget(config.limits, target.layout, dead_letters.load(self._server, target.layout))
+        inventory = inventory or Inventory(target.server, [self.table], config.kafka.group)
+        self.cursors = open_cursors(target, self._ledger, cluster, partitions, commits, inventory)
+        self.budget = Budget(config.limits, target.layout, inventory.open_letters(target.layout))
         self._halted: set[Partition] = set()  # known to `prepare`, and perhaps not stored yet
         self.fenced_at = time.monotonic()  # when its fence is last known to have held
 

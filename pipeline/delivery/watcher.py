@@ -14,10 +14,11 @@ from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.purge import purge_if_due
 from pipeline.clickhouse.sql import literal
 from pipeline.clickhouse.tables import OURS
+from pipeline.delivery.cohort import MOST_TABLES, Cohort
 from pipeline.delivery.context import Context
 from pipeline.delivery.heartbeats import Heartbeats
 from pipeline.delivery.lane import Lane, Opening
-from pipeline.delivery.member import Member
+from pipeline.delivery.member import Member, Share
 from pipeline.errors import Fatal, Halt, Problem, Unavailable, internal_error
 from pipeline.events.partition import Partition
 
@@ -108,11 +109,23 @@ class Watcher:
         if not context.migrated:
             migrate(context.server)
             context.migrated = True
-        for lane in self._lanes:
-            share, known = self._member.share, context.known_partitions(lane.name)
-            # Opened in mid-rebalance, it would have to be opened again at once.
-            if lane.due and not context.failure and not (known and share.awaited):
-                lane.open(share, share.own(known))
+        cohort: Cohort | None = None
+        for place, lane in enumerate(self._lanes):
+            share = self._member.share
+            if not self._may_open(lane, share):
+                continue
+            if cohort is None or not cohort.serves(lane.name, share):
+                later = [each for each in self._lanes[place + 1 :] if self._may_open(each, share)]
+                names = [each.name for each in [lane, *later][:MOST_TABLES]]
+                cohort = Cohort(
+                    context, share, {name: share.own(context.known_partitions(name)) for name in names}
+                )
+            lane.open(share, cohort.partitions[lane.name], cohort)
+
+    def _may_open(self, lane: Lane, share: Share) -> bool:
+        # Opened in mid-rebalance, it would have to be opened again at once.
+        rebalancing = share.awaited and self._context.known_partitions(lane.name)
+        return lane.due and not self._context.failure and not rebalancing
 
     def _end_stale_openings(self) -> None:
         """A table with no traffic has no insert to tell it of a rebuild, a DROP or a restore."""

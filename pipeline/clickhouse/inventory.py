@@ -1,0 +1,88 @@
+"""What ClickHouse holds on the tables that are about to be opened."""
+
+from functools import cached_property
+from typing import Any
+
+from pipeline.clickhouse import catalog, conditions, dead_letters, ledger, suppressed, tables, views
+from pipeline.clickhouse.server import Server
+from pipeline.privacy.suppression import Entry
+from pipeline.rows.layout import Layout
+
+
+class Inventory:
+    """Each fact is asked for once, for all the tables, when the first needs it. It never sees later writes."""
+
+    def __init__(self, server: Server, names: list[str], group: str = "") -> None:
+        self._server = server
+        self._names = names
+        self._group = group
+
+    def digests(self, name: str, history: bool) -> dict[str, str]:
+        """Of the table's views, and of the freshness view if it is ours. Halts if a name is taken."""
+        found, _ = self._views_and_catalog
+        wanted = views.view_names(name, history)
+        if found.get(views.FRESHNESS, "").startswith(tables.OURS):
+            wanted.append(views.FRESHNESS)
+        return tables.ours(self._server.database, {view: found[view] for view in wanted if view in found})
+
+    def generations(self, name: str) -> catalog.Generations:
+        _, entries = self._views_and_catalog
+        return catalog.generations(entries[name])
+
+    def identity_if_complete(self, layout: Layout) -> str:
+        """Empty if any of a cataloged layout's tables must be made or altered first."""
+        comments, columns = self._stored
+        wanted = layout.clickhouse_types().items()
+        complete = all(
+            comments.get(name, "").startswith(tables.OURS) and wanted <= columns[name].items()
+            for name in tables.family(layout)
+        )
+        return comments[layout.physical].removeprefix(tables.OURS) if complete else ""
+
+    @cached_property
+    def suppressed(self) -> list[Entry]:
+        return suppressed.load(self._server)
+
+    def progress(self, name: str, table_id: str) -> dict[ledger.Place, ledger.Progress]:
+        return self._progress.get((name, table_id), {})
+
+    def open_conditions(self, name: str) -> list[conditions.Condition]:
+        return [each for each in self._conditions if each.table == name]
+
+    def epochs(self, name: str) -> dict[ledger.Place, int]:
+        return self._epochs[name]
+
+    def open_letters(self, layout: Layout) -> list[dead_letters.DeadLetter]:
+        owner = layout.table, layout.generation
+        return [each for each in self._dead_letters if (each.table, each.generation) == owner]
+
+    @cached_property
+    def _views_and_catalog(self) -> tuple[dict[str, str], dict[str, list[dict[str, Any]]]]:
+        # Views first: a rebuild changes the catalog and then them, so an older one is never put back.
+        names = [view for name in self._names for view in views.view_names(name, history=True)]
+        found = tables.whole_comments(self._server, self._server.database, [*names, views.FRESHNESS])
+        return found, catalog.entries(self._server, self._names)
+
+    @cached_property
+    def _stored(self) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
+        _, entries = self._views_and_catalog
+        physical = {row["physical"] for rows in entries.values() for row in rows}
+        names = [name + suffix for name in sorted(physical) for suffix in ("", tables.MOVED, tables.HISTORY)]
+        found = tables.whole_comments(self._server, self._server.cdc_database, names)
+        return found, tables.column_types(self._server, names)
+
+    @cached_property
+    def _progress(self) -> dict[tuple[str, str], dict[ledger.Place, ledger.Progress]]:
+        return ledger.progress_by_table(self._server, self._group, self._names)
+
+    @cached_property
+    def _conditions(self) -> list[conditions.Condition]:
+        return conditions.open_conditions(self._server)
+
+    @cached_property
+    def _epochs(self) -> dict[str, dict[ledger.Place, int]]:
+        return ledger.epochs_by_table(self._server, self._names)
+
+    @cached_property
+    def _dead_letters(self) -> list[dead_letters.DeadLetter]:
+        return dead_letters.load_all(self._server, self._names)
