@@ -67,7 +67,7 @@ class Inventory:
     def _stored(self) -> tuple[dict[str, str], dict[str, dict[str, str]]]:
         _, entries = self._views_and_catalog
         physical = {row["physical"] for rows in entries.values() for row in rows}
-        names = [name + suffix for name in sorted(physical) for suffix in ("", tables.MOVED, tables.HISTORY)]
+        names = [name + suffix for name in sorted(physical) for suffix in tables.SUFFIXES]
         found = tables.whole_comments(self._server, self._server.cdc_database, names)
         return found, tables.column_types(self._server, names)
 

@@ -9,13 +9,12 @@ from pipeline.rows.layout import Layout
 
 OURS = "brew-cdc "  # how the comment of each table and view of ours begins
 MOVED, HISTORY = "__moved", "__history"
+SUFFIXES = "", MOVED, HISTORY
 
 
 def family(layout: Layout) -> list[str]:
     """The tables that hold a layout's columns: its rows, the values of rows changing key, and its history."""
-    return [
-        layout.physical + suffix for suffix in ("", MOVED, HISTORY) if layout.history or suffix != HISTORY
-    ]
+    return [layout.physical + suffix for suffix in SUFFIXES if layout.history or suffix != HISTORY]
 
 
 def comments(server: Server, database: str, names: list[str]) -> dict[str, str]:

@@ -17,13 +17,13 @@ class Cohort:
     def __init__(self, context: Context, share: Share, partitions: dict[str, list[Partition]]) -> None:
         self.partitions = partitions
         self.inventory = Inventory(context.server, list(partitions), context.config.kafka.group)
+        self.share = share
         self._cluster = context.cluster
-        self._share = share
         self._stale_at = time.monotonic() + _FRESH_SECONDS
 
     def serves(self, name: str, share: Share) -> bool:
         """After a rebalance, other workers may have stored more than it has seen."""
-        return name in self.partitions and share is self._share and time.monotonic() < self._stale_at
+        return name in self.partitions and share is self.share and time.monotonic() < self._stale_at
 
     @cached_property
     def commits(self) -> dict[Partition, Commit]:

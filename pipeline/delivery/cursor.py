@@ -50,10 +50,9 @@ def open_cursors(
     cluster: Cluster,
     partitions: list[Partition],
     commits: dict[Partition, Commit],
-    inventory: Inventory | None = None,
+    inventory: Inventory,
 ) -> dict[Partition, Cursor]:
     table = target.layout.table
-    inventory = inventory or Inventory(target.server, [table], cluster.settings.group)
     progress = inventory.progress(table, target.id)
     rewound = {
         (each.topic, each.partition): Halt(each.kind, each.cause, each.cure)
@@ -79,7 +78,7 @@ def load_marks(
 ) -> dict[Partition, list[Mark]]:
     """A partition that is read for the first time gets its epoch here. A topic made anew gets the next one."""
     server, table = target.server, target.layout.table
-    epochs = (inventory or Inventory(server, [table])).epochs(table)
+    epochs = inventory.epochs(table) if inventory else ledger.epochs(server, table)
     first_marks = []
     for partition in starts:
         if partition.by_id not in epochs:

@@ -85,9 +85,9 @@ class Lane:
         """It is time to `open` it: to go on after a failure, or to see whether a halt's cause is gone."""
         return time.monotonic() >= (self.retry_at if self.opening.ended else self.opening.recheck_at)
 
-    def open(self, share: Share, partitions: list[Partition], cohort: Cohort | None = None) -> None:
-        context, opening = self._context, Opening(share, partitions)
-        cohort = cohort or Cohort(context, share, {self.name: partitions})
+    def open(self, cohort: Cohort) -> None:
+        partitions = cohort.partitions[self.name]
+        context, opening = self._context, Opening(cohort.share, partitions)
         rechecked = None if self.opening.ended else self.opening.halt
         if rechecked and self.opening.lasting:
             self._pending_halt = rechecked

@@ -120,7 +120,7 @@ class Watcher:
                 cohort = Cohort(
                     context, share, {name: share.own(context.known_partitions(name)) for name in names}
                 )
-            lane.open(share, cohort.partitions[lane.name], cohort)
+            lane.open(cohort)
 
     def _may_open(self, lane: Lane, share: Share) -> bool:
         # Opened in mid-rebalance, it would have to be opened again at once.
