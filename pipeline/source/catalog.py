@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import psycopg
@@ -30,6 +30,7 @@ class SourceColumn:
     name: str
     spelled: str  # its type as the config writes it; empty where that is not known
     unsent: str = ""  # why Debezium does not send it
+    not_null: bool = False
 
     @property
     def type(self) -> PgType | None:
@@ -108,13 +109,17 @@ _TABLES = """
 """
 _COLUMNS = """
     WITH RECURSIVE resolved AS (
-        SELECT attrelid, attnum, attname, attgenerated, atttypid AS type, atttypmod AS modifier
+        SELECT attrelid, attnum, attname, attgenerated, attnotnull, atttypid AS type, atttypmod AS modifier
         FROM pg_attribute WHERE attrelid = ANY(%s::oid[]) AND attnum > 0 AND NOT attisdropped
         UNION ALL
-        SELECT attrelid, attnum, attname, attgenerated, typbasetype, typtypmod
+        SELECT attrelid, attnum, attname, attgenerated, attnotnull, typbasetype, typtypmod
         FROM resolved JOIN pg_type ON oid = type WHERE typtype = 'd'
     )
-    SELECT attrelid, attname, attgenerated <> '', format_type(type, modifier),
+    SELECT attrelid, attname, attgenerated <> '', attnotnull AND NOT EXISTS (
+               -- From Postgres 18 on it may be NOT VALID, and then old rows hold NULL.
+               SELECT FROM pg_constraint
+               WHERE conrelid = attrelid AND contype = 'n' AND conkey = ARRAY[attnum] AND NOT convalidated
+           ), format_type(type, modifier),
            element.typname, element.typtype = 'e', element.oid <> own.oid
     FROM resolved JOIN pg_type own ON own.oid = type AND own.typtype <> 'd'
     JOIN pg_type element ON element.oid = CASE own.typcategory WHEN 'A' THEN own.typelem ELSE own.oid END
@@ -179,8 +184,8 @@ def relations(postgres: psycopg.Connection, role: str = "") -> dict[SourceTable,
         oid: Relation((schema, name), partitioned=parted, readable=readable, row_security=hides, slots=slots)
         for oid, schema, name, parted, readable, hides, slots in postgres.execute(_TABLES, [role])
     }
-    for oid, name, generated, *described in postgres.execute(_COLUMNS, [list(found)]):
-        found[oid].columns[name] = _column(name, generated, *described)
+    for oid, name, generated, not_null, *described in postgres.execute(_COLUMNS, [list(found)]):
+        found[oid].columns[name] = replace(_column(name, generated, *described), not_null=not_null)
         if generated and postgres.info.server_version >= 180000:
             found[oid].barred_from_identity.add(name)
     for oid, index, primary, immediate, names, not_null in postgres.execute(_UNIQUE, [list(found)]):
