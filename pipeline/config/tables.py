@@ -1,14 +1,26 @@
 """The settings of one table and of its columns."""
 
+import difflib
 import re
+from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PlainValidator, field_validator, model_validator
+from pydantic import (
+    Field,
+    ModelWrapValidatorHandler,
+    PlainValidator,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
 
 from pipeline.common.section import Lower, Names, Section, flattened
-from pipeline.privacy.rules import BaseRule, Rule
-from pipeline.types.postgres import PgType, parse_type
+from pipeline.config.design import Expression, Expressions, Indexes, Where, check_design
+from pipeline.privacy.rules import BaseRule, Custom, Drop, Json, Rule
+from pipeline.types import declared
+from pipeline.types.declared import Declared, parse_declared
+from pipeline.types.postgres import PgType, parse_type, says_not_null
 from pipeline.types.wire import Modes
 
 TimeMode = Literal[
@@ -19,24 +31,59 @@ NO_KEY = (
     "a table needs a key, or its updates and deletes could not find their rows. Give the source table a "
     "primary key, or name unique columns in Debezium's message.key.columns; then list them in key = [...]"
 )
+_BESIDE_THE_RULE = ("type", "was", "clickhouse_type", "reason")
 
 
 class ColumnSettings(Section):
     type: Annotated[PgType | None, PlainValidator(lambda text: parse_type(str(text)))] = None
     was: Names = ()
     rule: Rule
+    clickhouse_type: Annotated[Declared | None, PlainValidator(lambda text: parse_declared(str(text)))] = None
+    reason: str = ""  # why it has this rule, for an auditor
+    _not_null: bool = PrivateAttr(default=False)
 
     @classmethod
     def normalized(cls, given: dict[str, Any]) -> dict[str, Any]:
         """The rule's options stand beside it."""
-        own = {name: given[name] for name in ("type", "was") if name in given}
-        return own | {"rule": {name: value for name, value in given.items() if name not in own}}
+        own = {name: given[name] for name in _BESIDE_THE_RULE if name in given}
+        options = {name: value for name, value in given.items() if name not in own}
+        for name in options:
+            if close := difflib.get_close_matches(name.lower(), ("clickhouse_type", "reason"), 1, 0.8):
+                raise ValueError(f"there is no setting {name!r}. Did you mean {close[0]}?")
+        return own | {"rule": options}
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _note_not_null(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        column = validate(given)
+        if isinstance(given, dict):
+            column._not_null = says_not_null(str(given.get("type")))
+        return column
 
     @model_validator(mode="after")
     def _rule_takes_the_type(self) -> Self:
         if self.type and (objection := type_objection(self.rule, self.type)):
             raise ValueError(f"{objection}. Choose another rule")
         return self
+
+    @model_validator(mode="after")
+    def _can_be_shown_as_declared(self) -> Self:
+        if self.clickhouse_type and self.type and not isinstance(self.rule, Drop):
+            stored = replace(self.rule.output(self.type.element), array=self.type.array)
+            if objection := declared.objection(self.clickhouse_type, stored):
+                raise ValueError(f"clickhouse_type: {objection}")
+        return self
+
+    @property
+    def not_null(self) -> bool:
+        """Its `type` ends in "not null"."""
+        return self._not_null
+
+    @property
+    def never_null(self) -> bool:
+        """`not null` speaks of the source, and some rules make NULL of a value."""
+        makes_null = self.rule.on_error == "null" or isinstance(self.rule, Json | Custom)
+        return self.not_null and not (makes_null or (self.clickhouse_type and self.clickhouse_type.nullable))
 
 
 def type_objection(rule: BaseRule, source: PgType) -> str | None:
@@ -64,6 +111,12 @@ class TableSettings(Section):
     history_days: int = Field(365, gt=0, le=36500)
     ties: tuple[Tie, ...] = ()
     columns: dict[str, ColumnSettings]
+    order_by: Expressions = ()
+    partition_by: Expression = ""
+    ttl: Expression = ""
+    indexes: Indexes = {}
+    where: Where = {}
+    synced_at: bool = False
     decimal_mode: Annotated[Literal["precise", "double", "string"], Lower] = Field(
         "precise", alias="decimal.handling.mode"
     )
@@ -148,6 +201,11 @@ class TableSettings(Section):
                 )
             if column.type and column.type.array:
                 raise ValueError(f"the key column {name!r} is an array, which cannot be a key in ClickHouse")
+        return self
+
+    @model_validator(mode="after")
+    def _design_fits_the_columns(self) -> Self:
+        check_design(self)
         return self
 
     @cached_property

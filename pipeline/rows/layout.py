@@ -5,13 +5,14 @@ The catalog keeps layouts as JSON, so these fields are a stored format.
 
 from functools import reduce
 
-from msgspec import Struct
+from msgspec import Struct, json
 from msgspec.structs import replace
 
 from pipeline.config.tables import TableSettings
 from pipeline.errors import Halt
 from pipeline.events.cuts import Cut
 from pipeline.privacy.rules import BaseRule, Drop, Keep
+from pipeline.rows.design import Design, design_of
 from pipeline.types.postgres import PgType, parse_type, widen
 
 MAX_SHAPES = 100
@@ -67,6 +68,8 @@ class Layout(Struct, frozen=True):
     basis: str = ""
     cuts: tuple[Cut, ...] = ()
     loaded_into: str = ""
+    design: Design = Design()
+    design_switches: int = 0  # as `history_switches`
 
     @property
     def physical(self) -> str:
@@ -86,6 +89,9 @@ class Layout(Struct, frozen=True):
     def clickhouse_types(self) -> dict[str, str]:
         """By physical name."""
         return {column.physical: self.clickhouse_type(column) for column in self.columns}
+
+    def with_design(self, design: Design) -> "Layout":
+        return replace(self, design=design, design_switches=self.design_switches + (design != self.design))
 
     def with_column(self, column: Column) -> "Layout":
         columns = {known.physical: known for known in self.columns} | {column.physical: column}
@@ -134,6 +140,7 @@ def configured(layout: Layout, table: TableSettings, secret: str) -> Layout:
     keyed = (layout.column(name) for name in table.key)
     if layout.ready and {column and column.physical for column in keyed} != set(layout.key):
         raise Halt("key-changed", f"It is stored under another key than {', '.join(table.key)}.", rebuild)
+    layout = layout.with_design(design_of(layout, table))
     # Turning it off drops it, so that takes the setting and not merely its absence.
     history = table.history if "history" in table.model_fields_set else layout.history
     return replace(
@@ -193,8 +200,11 @@ def _merge(old: Layout, new: Layout) -> Layout:
         old = old.with_column(column)
     added = tuple(seen for seen in new.shapes if all(seen.fields != other.fields for other in old.shapes))
     switches, history = max((each.history_switches, each.history) for each in (old, new))
+    designer = max(old, new, key=lambda each: (each.design_switches, json.encode(each.design)))
     return replace(
         old,
+        design=designer.design,
+        design_switches=designer.design_switches,
         live=old.live or new.live,
         history=history,
         history_switches=switches,

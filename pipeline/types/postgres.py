@@ -47,6 +47,7 @@ _SPELLINGS = {
 _INTEGER_DIGITS = {"smallint": 5, "integer": 10, "bigint": 19}
 _MODIFIERS = re.compile(r"\( ?(\d{1,9}) ?(?:, ?(-?\d{1,4}) ?)?\)")
 _ARRAY_MARK = re.compile(r"( ?\[\d*\])+$| array$")
+_NOT_NULL = re.compile(r"(?i)(?<=\S)\s+not\s+null\s*$")
 _USER_TYPE = re.compile(r'("[^"]+"|[^\W\d][\w$]*)(\.("[^"]+"|[^\W\d][\w$]*))?')
 
 
@@ -99,7 +100,7 @@ TEXT = PgType("text")
 @cache
 def parse_type(text: str) -> PgType:
     """Reads a type as `\\d` prints it. A name that Postgres lacks is an enum, which arrives as text."""
-    spelled, marks = _ARRAY_MARK.subn("", " ".join(text.lower().split()))
+    spelled, marks = _ARRAY_MARK.subn("", " ".join(_NOT_NULL.sub("", text).lower().split()))
     array = marks > 0
     modifiers = _MODIFIERS.search(spelled)
     precision, scale = (int(modifiers[1]), int(modifiers[2] or 0)) if modifiers else (None, 0)
@@ -128,6 +129,11 @@ def parse_type(text: str) -> PgType:
             return PgType(name, precision, array=array)
         case name:
             return PgType(name, array=array)
+
+
+def says_not_null(text: str) -> bool:
+    """As in "text not null". That is no part of the type, and `parse_type` passes over it."""
+    return bool(_NOT_NULL.search(text))
 
 
 def _refuse_misspelling(text: str, spelled: str) -> None:

@@ -1,0 +1,88 @@
+"""A table's design as SQL: the type and value that a view shows for a stored column, and which rows it shows."""
+
+from pipeline.clickhouse.sql import identifier, literal
+from pipeline.rows.layout import Column, Layout
+from pipeline.types.declared import Declared, own_type, parse_declared
+
+
+def shown_type(layout: Layout, column: Column, *, nullable: bool = False) -> str:
+    """`nullable` sets `not null` aside, for a view that also shows deletes."""
+    return _declared(layout, column).spelled(nullable=_is_nullable(layout, column, nullable))
+
+
+def shown_value(layout: Layout, column: Column, *, nullable: bool = False) -> str:
+    """An expression of that type over the stored row `_row`. It never throws, whatever the row holds."""
+    value, kind = f"_row.{identifier(column.physical)}", shown_type(layout, column, nullable=nullable)
+    if kind == layout.clickhouse_type(column):
+        return value
+    own, declared = _own(layout, column), _declared(layout, column)
+    if declared.array:
+        return f"CAST(arrayMap(_item -> {converted('_item', own, declared)}, {value}) AS {kind})"
+    value = converted(value, own, declared)
+    if not _is_nullable(layout, column, nullable):
+        value = f"ifNull({value}, defaultValueOfTypeName({literal(declared.plain)}))"
+    return f"CAST({value} AS {kind})"
+
+
+def shown_condition(layout: Layout) -> str:
+    """Over the view's columns: the row is within `where`, and has not expired. It is never NULL."""
+    parts = [within_where(layout), f"NOT {expired(layout)}" if layout.design.ttl else "1"]
+    return " AND ".join(part for part in parts if part != "1") or "1"
+
+
+def within_where(layout: Layout) -> str:
+    """Over the view's columns. It is never NULL."""
+    return " AND ".join(_among(layout, name, texts) for name, texts in layout.design.where.items()) or "1"
+
+
+def expired(layout: Layout) -> str:
+    """Over the view's columns: the row's `ttl` has passed. A row whose `ttl` is NULL never expires."""
+    if not layout.design.ttl:
+        return "0"
+    return f"ifNull(({layout.design.ttl}) <= now('UTC'), 0)"
+
+
+def converted(value: str, own: Declared, declared: Declared) -> str:
+    """One stored value as the declared type. What does not fit gives NULL or another value, and no error."""
+    if own.plain == declared.plain:
+        return value
+    if declared.kind == "Enum":
+        labels = ", ".join(literal(label) for label, _ in declared.members)
+        return f"CAST(if({value} IN ({labels}), {value}, NULL) AS Nullable({declared.plain}))"
+    if declared.kind == "FixedString":
+        fitting = f"if(length({value}) = {declared.size}, {value}, NULL)"
+        return f"CAST(substring({fitting}, 1, {declared.size}) AS Nullable({declared.plain}))"
+    if declared.kind == "Int" and own.kind in ("String", "Decimal"):
+        value = rf"replaceRegexpOne(toString({value}), '\\.0*$', '')"
+    elif declared.kind == "Decimal" and own.kind != "String" and not holds_all(declared, own):
+        value = f"toString({value})"  # between numbers, even a cast to Nullable throws on overflow
+    return f"CAST({value} AS Nullable({declared.plain}))"
+
+
+def holds_all(declared: Declared, own: Declared) -> bool:
+    """Of two types of numbers."""
+    shift = declared.scale - own.scale
+    low, high = declared.bounds
+    return shift >= 0 and all(low <= bound * 10**shift <= high for bound in own.bounds)
+
+
+def _among(layout: Layout, name: str, texts: tuple[str, ...]) -> str:
+    column = layout.column(name)
+    if column is None or not texts:
+        return "0"
+    kind = _declared(layout, column).plain
+    values = ", ".join(f"CAST({literal(text)} AS {kind})" for text in texts)
+    return f"ifNull({identifier(name)} IN ({values}), 0)"
+
+
+def _own(layout: Layout, column: Column) -> Declared:
+    return own_type(column.output_type, key=column.physical in layout.key)
+
+
+def _declared(layout: Layout, column: Column) -> Declared:
+    text = layout.design.types.get(column.physical)
+    return parse_declared(text) if text else _own(layout, column)
+
+
+def _is_nullable(layout: Layout, column: Column, anyway: bool) -> bool:
+    return column.physical not in layout.key and (anyway or column.physical not in layout.design.not_null)

@@ -1,0 +1,93 @@
+"""How a table's stored rows are shown. It never decides what is stored, so changing it needs no reload.
+
+The catalog keeps it as JSON, so these fields are a stored format.
+"""
+
+from datetime import datetime
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from pipeline.config import expressions
+from pipeline.config.design import new_names
+from pipeline.config.tables import TableSettings
+from pipeline.errors import Halt
+from pipeline.privacy.pseudonyms import Pseudonymizer
+from pipeline.types.declared import objection
+from pipeline.types.typed_text import read_text
+from pipeline.types.values import as_text
+
+if TYPE_CHECKING:
+    from pipeline.rows.layout import Layout
+
+
+class Design(Struct, frozen=True, omit_defaults=True):
+    # Expressions over the view's columns. An index is "expression TYPE … GRANULARITY n", by its name.
+    order_by: tuple[str, ...] = ()
+    partition_by: str = ""
+    ttl: str = ""
+    indexes: dict[str, str] = {}
+    where: dict[str, tuple[str, ...]] = {}  # {a view's column: the values as they are stored, in text}
+    synced_at: bool = False
+    # These two go by physical name.
+    types: dict[str, str] = {}
+    not_null: tuple[str, ...] = ()
+
+
+def design_of(layout: "Layout", table: TableSettings, pseudonym: Pseudonymizer | None = None) -> Design:
+    """What the config asks for. Without `pseudonym`, a `where` on pseudonyms stays as the layout has it."""
+    current = new_names(table)
+
+    def ready(text: str, over: str = "") -> str:
+        """An expression waits until events have shown the types of its columns."""
+        named = {current.get(name, name) for name in expressions.names(over or text)}
+        waits = any(name in table.columns and not layout.column(name) for name in named)
+        return "" if waits else expressions.renamed(over or text, current) + text[len(over or text) :]
+
+    order_by = tuple(map(ready, table.order_by))
+    indexes = {name: ready(text, expressions.index_parts(text)[0]) for name, text in table.indexes.items()}
+    where = {current.get(name, name): values for name, values in table.where.items()}
+    return Design(
+        order_by if all(order_by) else (),
+        ready(table.partition_by),
+        ready(table.ttl),
+        {name: text for name, text in sorted(indexes.items()) if text},
+        {name: _as_stored(layout, table, name, where[name], pseudonym) for name in sorted(where)},
+        table.synced_at,
+        _types(layout, table),
+        tuple(
+            column.physical
+            for column in layout.columns
+            if (settings := table.columns.get(column.name)) and settings.never_null
+            if column.physical not in layout.key and not column.output_type.array
+        ),
+    )
+
+
+def bad_design(table: str, setting: str, cause: str, cure: str = "Correct it in the config.") -> Halt:
+    return Halt("bad-design", f"tables.{table}.{setting}: {cause}.", cure)
+
+
+def _types(layout: "Layout", table: TableSettings) -> dict[str, str]:
+    found = {}
+    for column in layout.columns:
+        if (settings := table.columns.get(column.name)) and settings.clickhouse_type:
+            if reason := objection(settings.clickhouse_type, column.output_type):
+                raise bad_design(layout.table, f"columns.{column.name}.clickhouse_type", reason)
+            found[column.physical] = str(settings.clickhouse_type)
+    return found
+
+
+def _as_stored(
+    layout: "Layout", table: TableSettings, name: str, texts: tuple[str, ...], pseudonym: Pseudonymizer | None
+) -> tuple[str, ...]:
+    rule, column = table.columns[name].rule, layout.column(name)
+    if column is None or (rule.uses_secret() and pseudonym is None):
+        return layout.design.where.get(name, ())
+    stored = rule.function(column.source_type, pseudonym or str)
+    return tuple(sorted({_text(stored(read_text(text, column.source_type))) for text in texts}))
+
+
+def _text(value: Any) -> str:
+    """In a form that ClickHouse reads."""
+    return value.replace(tzinfo=None).isoformat(" ") if isinstance(value, datetime) else as_text(value)
