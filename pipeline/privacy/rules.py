@@ -247,6 +247,16 @@ class Bucket(BaseRule):
         return bucket
 
 
+class Scrub(BaseRule):
+    rule: Literal["scrub"] = "scrub"
+    families = frozenset({"text"})
+
+    def function(self, source: PgType, pseudonym: Pseudonymizer) -> Function:
+        from pipeline.privacy.scrub.text import scrubbed  # its patterns would slow every command's start
+
+        return scrubbed
+
+
 class Json(BaseRule):
     rule: Literal["json"] = "json"
     paths: dict[str, "Rule"] = Field(min_length=1)
@@ -343,7 +353,7 @@ def _spelled_out(given: Any) -> Any:
 
 
 Rule = Annotated[
-    Keep | Drop | Hash | Email | Redact | Mask | Phone | Ip | Date | Bucket | Json | Custom,
+    Keep | Drop | Hash | Email | Redact | Mask | Phone | Ip | Date | Bucket | Scrub | Json | Custom,
     Discriminator("rule"),
     BeforeValidator(_spelled_out),
 ]
