@@ -10,6 +10,7 @@ from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
 from pipeline.clickhouse.tables import HISTORY, OURS, comments
 from pipeline.errors import Halt
+from pipeline.privacy.meanings import RULE_MEANINGS as RULE_MEANINGS
 from pipeline.rows.layout import Column, Layout
 
 log = logging.getLogger(__name__)
@@ -19,19 +20,6 @@ FRESHNESS = "freshness"
 # With the worker's, analysts need no right on the tables behind a view; but their filters cannot use its key.
 _WORKERS_RIGHTS, _READERS_RIGHTS = "DEFINER = CURRENT_USER SQL SECURITY DEFINER", "SQL SECURITY INVOKER"
 _MOMENT = "DateTime64(6, 'UTC')"
-RULE_MEANINGS = {
-    "keep": "as in the source",
-    "hash": "a pseudonym; equal values have equal pseudonyms",
-    "email": "a pseudonym of the trimmed, lower-cased address",
-    "phone": "a pseudonym of the number in E.164 form",
-    "redact": "a constant",
-    "mask": "all but a few characters are hidden",
-    "ip": "the network, without the host",
-    "date": "cut to the first day of its period",
-    "bucket": "the range that holds the number",
-    "json": "only the paths that have a rule",
-    "function": "made by a function of the team's own",
-}
 
 
 class Field(NamedTuple):
