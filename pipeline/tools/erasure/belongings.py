@@ -1,0 +1,36 @@
+"""All that the copy holds of the people named. It only reads."""
+
+from dataclasses import dataclass
+from functools import partial
+
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.target import Target
+from pipeline.config.settings import Config
+from pipeline.tools.erasure.forget import look
+from pipeline.tools.erasure.related import Untied, untied
+from pipeline.tools.erasure.request import Person
+from pipeline.tools.erasure.search import Search
+from pipeline.tools.erasure.stored import Values
+
+
+@dataclass(frozen=True)
+class Belongings:
+    """Keys are as stored, in the order of `layout.key`. Each mapping has every table that was searched."""
+
+    targets: dict[str, Target]
+    keys: dict[str, set[Values]]  # rows that are theirs in every version
+    # (key, _version), of rows that are or were somebody else's too: only these versions are theirs.
+    versions: dict[str, set[tuple[Values, int]]]
+    untied: list[Untied]
+    warnings: set[str]
+
+
+def belongings(server: Server, config: Config, table: str, people: list[Person]) -> Belongings:
+    findings, targets = look(server, config, [table], partial(Search.add_people, table=table, people=people))
+    return Belongings(
+        {name: targets[name] for name in findings.present},
+        findings.present,
+        {name: set() for name in findings.present},
+        untied(config, [table]),
+        findings.warnings,
+    )
