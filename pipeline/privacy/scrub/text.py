@@ -59,7 +59,8 @@ def scrubbed(text: str) -> str:
 
 
 def _replaced(text: str, parts: list[tuple[int, int, str]]) -> str:
-    pieces, reached = [], 0
+    pieces: list[str] = []
+    reached = 0
     for start, end, new in parts:
         pieces += text[reached:start], new
         reached = end

@@ -148,7 +148,7 @@ def _key(config: Config, copied: _Copied) -> Findings:
 
 
 def _kept(postgres: psycopg.Connection, copied: _Copied) -> Findings:
-    name, _, relation, listed = copied
+    _, _, relation, listed = copied
     if not relation.readable:
         fix = "Grant it SELECT on the table."
         yield problem("not-sampled", f"The user of postgres.dsn may not read {relation} to sample it.", fix)
@@ -167,14 +167,19 @@ def _kept(postgres: psycopg.Connection, copied: _Copied) -> Findings:
         )
         for path, hint in hints:
             if hint:
-                subject = f"{name}.{own}"
-                yield Finding(
-                    "problem" if hint.certain else "warning",
-                    "looks-personal",
-                    f"{subject}{path} is kept, and {hint.evidence}.",
-                    f"Give it another rule. If it is not personal, pass --allow {shlex.quote(subject)}",
-                    subject,
-                )
+                yield _looks_personal(copied, own, path, hint)
+
+
+def _looks_personal(copied: _Copied, own: str, path: str, hint: personal.Hint) -> Finding:
+    """A column's `reason` says that someone has decided to keep it."""
+    subject, settings = f"{copied.name}.{own}", copied.table.columns.get(own)
+    message = f"{subject}{path} is kept, and {hint.evidence}."
+    if settings and settings.reason.strip():
+        return Finding("ok", "looks-personal", f"{message} Its reason: {settings.reason}", "", subject)
+    fix = (
+        f'Give it another rule. To keep it, give it a reason = "...", or pass --allow {shlex.quote(subject)}'
+    )
+    return Finding("problem" if hint.certain else "warning", "looks-personal", message, fix, subject)
 
 
 def _in_documents(
