@@ -1,10 +1,12 @@
 """The ledger of stored offsets, and the marks that fix each offset's version."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import msgspec
 
+from pipeline.clickhouse.failures import Stale, TooLarge
+from pipeline.clickhouse.fence import Fact, fence
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal, literals
 from pipeline.events.offsets import Checkpoint, Progress
@@ -19,6 +21,9 @@ _SENT = {
     "changed_at": "DateTime64(6, 'UTC')",
 }
 
+_PASS = "concat(table_id, ' ', topic_id, ' ', partition, ' ', pass, ' ', table)"
+_NEVER = "toInt64(0x7FFFFFFFFFFFFFFF)"
+
 
 class Ledger:
     """One group's work on one stored table. A re-created topic or table has another id, and so none."""
@@ -26,8 +31,6 @@ class Ledger:
     def __init__(self, server: Server, group: str, table: str, table_id: str) -> None:
         self._server = server
         self._owner = {"group": group, "table": table, "table_id": table_id}
-        mine = " AND ".join(f"`{name}` = {literal(value)}" for name, value in self._owner.items())
-        self._rows = f"{server.cdc}.processed_offsets WHERE {mine}"
 
     def progress(self) -> dict[Place, Progress]:
         group, table, table_id = self._owner.values()
@@ -38,26 +41,71 @@ class Ledger:
         span = {"pass": pass_, "first_offset": offsets.start, "last_offset": offsets.stop - 1}
         return self._owner | place | span | {"outcome": "applied"} | more
 
-    def add(self, rows: list[dict[str, Any]], fence: str = "1") -> None:
-        """Raises Stale if `fence` is false. Merged rows cannot show a gap, so none may be written across one."""
-        if rows:
-            sent = ", ".join(f"{identifier(name)} {_SENT.get(name, 'String')}" for name in rows[0])
-            self._server.execute(
-                f"INSERT INTO {self._server.table('processed_offsets')} ({identifiers(rows[0])}) "
-                f"SELECT * FROM input({literal(sent)}) WHERE throwIf(NOT ({fence})) = 0 FORMAT JSONEachRow",
-                msgspec.json.Encoder().encode_lines(rows),
-            )
+    def add(self, rows: list[dict[str, Any]]) -> None:
+        _insert(self._server, rows, "1")
 
-    def holds(self, checkpoints: Mapping[Partition, Checkpoint]) -> str:
-        """A condition: each checkpoint is still recorded. A restore from backup breaks it."""
-        each = [
-            f"(topic_id = {literal(partition.topic_id)} AND partition = {partition.number} "
-            f"AND pass = {checkpoint.pass_} AND last_offset >= {checkpoint.offset - 1})"
-            for partition, checkpoint in checkpoints.items()
-            if checkpoint.in_ledger
-        ]
-        found = f"SELECT uniqExact(topic_id, partition) FROM {self._rows} AND ({' OR '.join(each)})"
-        return f"({found}) = {len(each)}" if each else "1"
+    def entry(self, rows: list[dict[str, Any]], checkpoints: Mapping[Partition, Checkpoint]) -> "Entry":
+        """Rows that go on from these checkpoints."""
+        group, table, table_id = self._owner.values()
+        reached = {
+            f"{table_id} {partition.topic_id} {partition.number} {at.pass_} {table}": at.offset - 1
+            for partition, at in checkpoints.items()
+            if at.in_ledger
+        }
+        return Entry(self._server, group, table_id, rows, reached)
+
+    def holds(self, checkpoints: Mapping[Partition, Checkpoint]) -> list[Fact]:
+        """Each checkpoint is still recorded. A restore from backup breaks that."""
+        return _reached([self.entry([], checkpoints)])
+
+
+class Entry(NamedTuple):
+    """What one batch adds to the ledger."""
+
+    server: Server
+    group: str
+    table_id: str
+    rows: list[dict[str, Any]]
+    reached: dict[str, int]  # the last offset that must be recorded already, by `_PASS`
+
+
+def record(entries: Sequence[Entry]) -> list[bool]:
+    """Adds these, of one group's different tables, with one insert. Says of each whether it was added.
+
+    Merged rows cannot show a gap, so an entry is refused if the ledger no longer reaches to where it begins.
+    """
+    try:
+        _insert(entries[0].server, [row for each in entries for row in each.rows], fence(_reached(entries)))
+    except (Stale, TooLarge) as refusal:
+        if middle := len(entries) // 2:
+            return [*record(entries[:middle]), *record(entries[middle:])]
+        if isinstance(refusal, TooLarge):
+            raise
+        return [False]
+    return [True] * len(entries)
+
+
+def _reached(entries: Sequence[Entry]) -> list[Fact]:
+    reached = {name: offset for each in entries for name, offset in each.reached.items()}
+    if not reached:
+        return []
+    rows = (
+        f"{entries[0].server.cdc}.processed_offsets WHERE `group` = {literal(entries[0].group)} "
+        f"AND table_id IN ({literals(each.table_id for each in entries)}) "
+        f"AND last_offset >= transform({_PASS}, [{literals(reached)}], {list(reached.values())}, {_NEVER})"
+    )
+    return [Fact(f"uniqExact({_PASS})", rows, len(reached))]
+
+
+def _insert(server: Server, rows: list[dict[str, Any]], condition: str) -> None:
+    """All of it goes in the request's body, since many tables' fence would not fit a URL."""
+    if rows:
+        sent = ", ".join(f"{identifier(name)} {_SENT.get(name, 'String')}" for name in rows[0])
+        server.execute(
+            f"INSERT INTO {server.table('processed_offsets')} ({identifiers(rows[0])}) "
+            f"SELECT * FROM input({literal(sent)}) WHERE throwIf(NOT ({condition})) = 0 FORMAT JSONEachRow\n"
+            + msgspec.json.Encoder().encode_lines(rows).decode()
+        )
 
 
 def progress_by_table(

@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.clickhouse import catalog, suppressed, tables, views
+from pipeline.clickhouse.fence import Fact, fence
 from pipeline.clickhouse.history import drop_history
 from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.server import Server
-from pipeline.clickhouse.sql import identifier, identifiers, literal
+from pipeline.clickhouse.sql import identifier, identifiers, literal, literals
 from pipeline.config.settings import Config
 from pipeline.errors import Halt
 from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
@@ -64,10 +65,12 @@ class Target:
     def layout(self) -> Layout:
         return self.policy.layout
 
-    def unchanged(self) -> str:
+    def unchanged(self, *more: Fact) -> str:
         """A condition that holds while nothing has been rebuilt, added or forgotten since this was opened."""
-        entry = catalog.at_revision(self.server, self.layout.table, self.revision)
-        return f"{entry} AND {suppressed.at_size(self.server, self.suppressed_tables, self.suppressed)}"
+        entries = f"{self.server.cdc}.catalog WHERE table = {literal(self.layout.table)}"
+        forgotten = f"{self.server.cdc}.suppressed WHERE table IN ({literals(self.suppressed_tables)})"
+        own = Fact("count()", entries, self.revision), Fact("count()", forgotten, self.suppressed)
+        return fence([*own, *more])
 
     def insert(self, rows: pa.Table, fence: str, suffix: str = "") -> None:
         """The server checks `fence` as the insert begins, and raises Stale if it is false.

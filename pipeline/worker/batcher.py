@@ -51,11 +51,12 @@ class Batcher:
         self.leader_epochs = {partition: each.leader_epoch for partition, each in checkpoints.items()}
         # The last batch was dropped. If the next one grew, a short-lived task might never store anything.
         self.hasty = hasty
+        self.begun: float | None = None  # when the first record of the gathering batch came
+        self.inserting = False  # the batch before it has ended, and its rows are not stored yet
         self._limits = limits
         self._clock = clock
         self._chunk = Chunk()
         self._sent: deque[Chunk] = deque()  # to the agent, which has not finished them
-        self._begun: float | None = None  # when the first record of the gathering batch came
         self._records = self._size = 0  # of the gathering batch; the size is that of its anonymized rows
         self._storing: int | None = None  # the size of the batch before it, until that is stored
         self._has_backlog = False
@@ -76,7 +77,7 @@ class Batcher:
 
     @property
     def drained(self) -> bool:
-        return self._begun is None and not self.busy
+        return self.begun is None and not self.busy
 
     @property
     def blocked(self) -> bool:
@@ -87,27 +88,31 @@ class Batcher:
         # An end beyond the last record passes a transaction's marker, which the ledger must cover too.
         if run.next_offset > self.offsets.get(run.partition, run.next_offset):
             self.offsets[run.partition] = run.next_offset
-            self._begun = self._clock.now() if self._begun is None else self._begun
+            self.begun = self._clock.now() if self.begun is None else self.begun
             if run.messages:
                 self.leader_epochs[run.partition] = leader_epoch(run.messages[-1])
             self._records += len(run.messages)
             self._chunk.add(run)
 
-    def next_chunk(self, ends: Mapping[Partition, int], *, hurry: bool) -> Chunk | None:
-        """What the agent should get now. `ends` says where the partitions end."""
-        if self._begun is None:
+    def next_chunk(self, ends: Mapping[Partition, int], *, hurry: bool, wait: bool = False) -> Chunk | None:
+        """What the agent should get now. `ends` says where the partitions end.
+
+        Told to `wait`, it does not end a batch for its age.
+        """
+        if self.begun is None:
             return None
         chunk = self._chunk
         # While ClickHouse is slow, a batch grows instead of queueing.
         chunk.last = self._storing is None and (
-            hurry or self._is_full() or self._clock.now() - self._begun >= self._patience(ends)
+            hurry or self._is_full() or (not wait and self._clock.now() - self.begun >= self._patience(ends))
         )
         if not chunk.last and chunk.size < CHUNK_BYTES:
             return None
         self._sent.append(chunk)
         self._chunk = Chunk()
         if chunk.last:
-            self._storing, self._begun, self._records, self._size, self.hasty = self._size, None, 0, 0, False
+            self._storing, self.begun, self._records, self._size, self.hasty = self._size, None, 0, 0, False
+            self.inserting = True
         return chunk
 
     def anonymized(self, batch_size: int) -> None:
@@ -120,12 +125,12 @@ class Batcher:
             self._size = batch_size
 
     def stored(self) -> None:
-        self._storing = None
+        self._storing, self.inserting = None, False
 
     def close(self) -> None:
         """Drops what it has gathered, and wants no more."""
-        self.hasty |= self._begun is not None
-        self.offsets, self._chunk, self._begun, self._records, self._size = {}, Chunk(), None, 0, 0
+        self.hasty |= self.begun is not None
+        self.offsets, self._chunk, self.begun, self._records, self._size = {}, Chunk(), None, 0, 0
 
     def _is_full(self) -> bool:
         # A chunk on its way through the agent is about to shrink, so it does not count.

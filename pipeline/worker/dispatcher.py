@@ -5,7 +5,7 @@ put back at the same offsets later, so that the others do not wait for it.
 """
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -17,9 +17,11 @@ from pipeline.worker.table_pipeline import TablePipeline
 from pipeline.worker.threads import Clock, Runner
 
 BATCHES_IN_MEMORY = 4  # of full size, for all tables together
+STORES_AT_ONCE = 4
+_BATCHES_IN_LINE = 2 * STORES_AT_ONCE  # any more would only queue, and so had better grow
 PAUSE_SECONDS = 0.1  # a pause drops what was fetched ahead, so a shorter hold-up is waited out
 _TRICKLE = 500  # records in one read
-_IDLE_SECONDS, _BUSY_SECONDS, _NAP_SECONDS = 0.1, 0.01, 0.02
+_IDLE_SECONDS, _BUSY_SECONDS, _NAP_SECONDS = 0.25, 0.01, 0.02
 
 
 class Records(Protocol):
@@ -64,16 +66,12 @@ class Dispatcher:
         self.room_made.clear()
         self._limits = limits
         await self._follow(pipelines)
-        crowded = self._is_crowded()
-        if reading and not crowded and not self._is_ahead():
+        crowded = self._is_crowded(active := self._active())
+        if reading and not crowded and not self._is_ahead(active):
             await self._read()
-        elif any(pipeline.batcher.busy for pipeline in self._fetching):
+        elif any(pipeline.batcher.busy for pipeline in active):
             await self._clock.wait(_NAP_SECONDS, self.room_made)
-        return [
-            (pipeline, chunk)
-            for pipeline in self._fetching
-            if (chunk := pipeline.batcher.next_chunk(pipeline.ends, hurry=crowded or not reading))
-        ]
+        return list(self._chunks(hurry=crowded or not reading))
 
     async def note_ends(self) -> None:
         owners = self._owners.copy()
@@ -81,18 +79,32 @@ class Dispatcher:
         for (partition, pipeline), end in zip(owners.items(), ends, strict=True):
             pipeline.note_end(partition, end)
 
+    def _active(self) -> list[TablePipeline]:
+        """Of hundreds of tables, most have nothing to do in any one turn."""
+        return [pipeline for pipeline in self._fetching if not pipeline.batcher.drained]
+
+    def _chunks(self, *, hurry: bool) -> Iterator[tuple[TablePipeline, Chunk]]:
+        """The oldest batch first."""
+        active = sorted(self._active(), key=lambda pipeline: pipeline.batcher.begun or 0)
+        in_line = sum(pipeline.batcher.inserting and not pipeline.slow for pipeline in active)
+        for pipeline in active:
+            wait = in_line >= _BATCHES_IN_LINE
+            if chunk := pipeline.batcher.next_chunk(pipeline.ends, hurry=hurry, wait=wait):
+                in_line += chunk.last
+                yield pipeline, chunk
+
     async def _follow(self, pipelines: Sequence[TablePipeline]) -> None:
         """Makes the consumer fetch what each pipeline wants, from where it wants."""
         earlier, self._fetching = self._fetching, {}
         started: dict[Partition, TablePipeline] = {}
         for pipeline in pipelines:
             paused = self._is_held_up(pipeline) and len(pipelines) > 1
-            wanted = _Fetching(pipeline.batcher, () if paused else tuple(pipeline.batcher.offsets))
-            self._fetching[pipeline] = wanted
+            wanted = pipeline.batcher, () if paused else tuple(pipeline.batcher.offsets)
             if wanted == earlier.get(pipeline):
-                del earlier[pipeline]
+                self._fetching[pipeline] = earlier.pop(pipeline)
             else:
-                started |= dict.fromkeys(wanted.partitions, pipeline)
+                self._fetching[pipeline] = _Fetching(*wanted)
+                started |= dict.fromkeys(wanted[1], pipeline)
         stopped = [partition for fetching in earlier.values() for partition in fetching.partitions]
         if stopped or started:
             for partition in stopped:
@@ -106,22 +118,20 @@ class Dispatcher:
             await self._thread.run(lambda: self._records.start(offsets, epochs))
 
     def _is_held_up(self, pipeline: TablePipeline) -> bool:
-        now = self._clock.now()
-        if pipeline.batcher.blocked:
-            blocked_since = self._blocked_since.setdefault(pipeline, now)
-        else:
+        if pipeline.batcher.drained or not pipeline.batcher.blocked:
             self._blocked_since.pop(pipeline, None)
-            blocked_since = now
-        return pipeline.slow or now - blocked_since > PAUSE_SECONDS
+            return pipeline.slow
+        now = self._clock.now()
+        return now - self._blocked_since.setdefault(pipeline, now) > PAUSE_SECONDS or pipeline.slow
 
-    def _is_ahead(self) -> bool:
-        fetched = [pipeline for pipeline, fetching in self._fetching.items() if fetching.partitions]
+    def _is_ahead(self, active: list[TablePipeline]) -> bool:
+        fetched = [pipeline for pipeline in active if self._fetching[pipeline].partitions]
         in_flight = sum(pipeline.batcher.chunks_in_flight for pipeline in fetched)
         return in_flight >= CHUNKS_IN_FLIGHT or any(pipeline.batcher.blocked for pipeline in fetched)
 
-    def _is_crowded(self) -> bool:
+    def _is_crowded(self, active: list[TablePipeline]) -> bool:
         """A slow table's bytes count half. So each that turns slow leaves the others half of the room it had."""
-        held = sum(pipeline.batcher.held / (2 if pipeline.slow else 1) for pipeline in self._fetching)
+        held = sum(pipeline.batcher.held / (2 if pipeline.slow else 1) for pipeline in active)
         return held >= BATCHES_IN_MEMORY * self._limits.bytes
 
     async def _read(self) -> None:

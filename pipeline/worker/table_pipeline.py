@@ -25,7 +25,8 @@ from pipeline.rows.transform import Evolved
 from pipeline.worker import metrics
 from pipeline.worker.batch import Batch
 from pipeline.worker.batcher import Batcher, Chunk
-from pipeline.worker.threads import Clock, Runner
+from pipeline.worker.task import Unrecorded
+from pipeline.worker.threads import Clock, Runner, SharedJob
 from pipeline.worker.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Task(Protocol):
 
     def anonymize(self, chunk: Chunk) -> Batch: ...
 
-    def store(self, batch: Batch, checkpoints: Checkpoints, cuts: int) -> Checkpoints: ...
+    def store_rows(self, batch: Batch, checkpoints: Checkpoints, cuts: int) -> Unrecorded: ...
 
     def evolve(self, layout: Layout) -> None: ...
 
@@ -71,6 +72,7 @@ class Pools(NamedTuple):
     open: Runner
     anonymize: Runner
     store: Runner
+    ledger: SharedJob[Unrecorded, Checkpoints | None]
 
 
 class TablePipeline:
@@ -177,15 +179,17 @@ class TablePipeline:
     async def store(self, batch: Batch) -> None:
         with self._step("store") as note_slow:
             if task := self.task:
-                began, job = (
-                    self._clock.now(),
-                    partial(task.store, batch, self.checkpoints, self._throttle.cuts(batch.size)),
-                )
+                began, cuts = self._clock.now(), self._throttle.cuts(batch.size)
                 try:
-                    self.checkpoints = await self._pools.store.run(job, note_slow)
+                    job = partial(task.store_rows, batch, self.checkpoints, cuts)
+                    unrecorded = await self._pools.store.run(job, note_slow)
                 except TooLarge:
                     self._throttle.refused(batch.size)
                     raise
+                self.batcher.inserting = False
+                if (checkpoints := await self._pools.ledger.run(self.name, unrecorded, note_slow)) is None:
+                    raise Stale
+                self.checkpoints = checkpoints
                 self.fenced_at, self.dead_letters = began, batch.open_dead_letters
                 self._halt_partitions(batch.halts)
                 self._recovered()

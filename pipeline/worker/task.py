@@ -2,11 +2,13 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pipeline.clickhouse import catalog, conditions, dead_letters, freshness, ledger
 from pipeline.clickhouse.conditions import WHOLE_TABLE, Condition
+from pipeline.clickhouse.failures import Stale
 from pipeline.clickhouse.ledger import Ledger
 from pipeline.clickhouse.store import store
 from pipeline.clickhouse.target import Target
@@ -19,6 +21,15 @@ from pipeline.worker.batch_log import BatchLog
 from pipeline.worker.batcher import Chunk
 
 log = logging.getLogger(__name__)
+
+Checkpoints = Mapping[Partition, Checkpoint]
+
+
+class Unrecorded(NamedTuple):
+    """A batch whose rows are stored."""
+
+    entry: ledger.Entry
+    finish: Callable[[], Checkpoints]  # for when the ledger has the entry
 
 
 @dataclass(frozen=True)
@@ -33,13 +44,18 @@ class TableTask:
     def anonymize(self, chunk: Chunk) -> Batch:
         return self.builder.add(chunk)
 
-    def store(
-        self, batch: Batch, checkpoints: Mapping[Partition, Checkpoint], cuts: int = 1
-    ) -> Mapping[Partition, Checkpoint]:
+    def store(self, batch: Batch, checkpoints: Checkpoints, cuts: int = 1) -> Checkpoints:
         """The steps of docs/guarantees.md. It returns the checkpoints that may then be committed to Kafka."""
+        (after,) = record([self.store_rows(batch, checkpoints, cuts)])
+        if after is None:
+            raise Stale
+        return after
+
+    def store_rows(self, batch: Batch, checkpoints: Checkpoints, cuts: int) -> Unrecorded:
+        """The steps before the ledger. `record` takes the rest, for many tables at once."""
         server, layout, results = self.target.server, self.target.layout, batch.results
+        began, written, rows = time.monotonic(), None, []
         if results:
-            began = time.monotonic()
             ledger.add_marks(
                 server, layout.table, ((p, m) for p in results for m in results[p].order.new_marks)
             )
@@ -48,19 +64,21 @@ class TableTask:
             written = store(self.target, results.values(), self.fence(checkpoints), cuts)
             dead_letters.remove(server, layout, batch.mended)
             self._note_repeated_snapshot(batch)
-            self.ledger.add(
-                [self._ledger_row(batch, each, checkpoints[each], vouched[each]) for each in results],
-                self.ledger.holds(checkpoints),
-            )
-            self.batch_log.add(batch, written, time.monotonic() - began)
-        conditions.add(
-            server, (conditions.halted(layout.table, p.by_name, h) for p, h in batch.halts.items())
-        )
-        return {**checkpoints, **{each: _after(batch, each, checkpoints[each]) for each in results}}
+            rows = [self._ledger_row(batch, each, checkpoints[each], vouched[each]) for each in results]
 
-    def fence(self, checkpoints: Mapping[Partition, Checkpoint]) -> str:
+        def finish() -> Checkpoints:
+            if written:
+                self.batch_log.add(batch, written, time.monotonic() - began)
+            conditions.add(
+                server, (conditions.halted(layout.table, p.by_name, h) for p, h in batch.halts.items())
+            )
+            return {**checkpoints, **{each: _after(batch, each, checkpoints[each]) for each in results}}
+
+        return Unrecorded(self.ledger.entry(rows, checkpoints), finish)
+
+    def fence(self, checkpoints: Checkpoints) -> str:
         """A condition for ClickHouse: all that this task believes is still true."""
-        return f"{self.target.unchanged()} AND {self.ledger.holds(checkpoints)}"
+        return self.target.unchanged(*self.ledger.holds(checkpoints))
 
     def evolve(self, layout: Layout) -> None:
         """The next task finds it, and widens the table."""
@@ -96,6 +114,12 @@ class TableTask:
             cure = "Run `brew-cdc verify --repair`."
             notice = Condition(layout.table, *WHOLE_TABLE, "snapshot-repeated", False, cause, cure)
             conditions.add(self.target.server, [notice])
+
+
+def record(batches: Sequence[Unrecorded]) -> list[Checkpoints | None]:
+    """The ledger's step. Gives each batch's new checkpoints, or None where its task is stale."""
+    added = ledger.record([each.entry for each in batches])
+    return [each.finish() if is_in else None for each, is_in in zip(batches, added, strict=True)]
 
 
 def _after(batch: Batch, partition: Partition, before: Checkpoint) -> Checkpoint:

@@ -3,12 +3,16 @@
 import asyncio
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from functools import partial
+from typing import Generic, Protocol, TypeVar
 
+Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+
+_REST_SECONDS, _LONGEST_REST_SECONDS = 0.01, 0.25  # the first is for each other caller of the last second
 
 
 def share_python(*, closely: bool) -> None:
@@ -69,3 +73,48 @@ class Pool:
             return await running
         finally:
             del running  # with its exception it would form a cycle, which keeps the job's rows alive
+
+
+class SharedJob(Generic[Item, Answer]):
+    """A job that costs as much for one item as for a hundred, and so takes all that have come since its last run.
+
+    The more callers it has had lately, the longer it waits for more items. A lone caller never waits.
+    """
+
+    def __init__(
+        self, job: Callable[[Sequence[Item]], Sequence[Answer]], runner: Runner, clock: Clock
+    ) -> None:
+        self._job = job
+        self._runner = runner
+        self._clock = clock
+        self._waiting: list[tuple[Item, Callable[[], None]]] = []
+        self._next: asyncio.Task[Sequence[Answer]] | None = None
+        self._free = asyncio.Event()  # the last run has ended, or has turned out slow
+        self._free.set()
+        self._callers: dict[str, float] = {}  # when each came last
+
+    async def run(self, caller: str, item: Item, on_slow: Callable[[], None]) -> Answer:
+        self._callers[caller] = self._clock.now()
+        self._next = self._next or asyncio.create_task(self._run_once())
+        place = len(self._waiting)
+        self._waiting.append((item, on_slow))
+        return (await self._next)[place]
+
+    async def _run_once(self) -> Sequence[Answer]:
+        self._callers = {name: at for name, at in self._callers.items() if at > self._clock.now() - 1}
+        if len(self._callers) > 1:
+            rest = min(_REST_SECONDS * (len(self._callers) - 1), _LONGEST_REST_SECONDS)
+            await self._clock.wait(rest, asyncio.Event())
+        await self._free.wait()
+        taken, free = self._waiting, asyncio.Event()
+        self._waiting, self._next, self._free = [], None, free
+
+        def note_slow() -> None:
+            free.set()
+            for _, on_slow in taken:
+                on_slow()
+
+        try:
+            return await self._runner.run(partial(self._job, [item for item, _ in taken]), note_slow)
+        finally:
+            free.set()

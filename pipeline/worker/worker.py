@@ -20,15 +20,16 @@ from pipeline.kafka.reader import Reader
 from pipeline.worker import metrics
 from pipeline.worker.batcher import Chunk
 from pipeline.worker.connections import Connections
-from pipeline.worker.dispatcher import Dispatcher
+from pipeline.worker.dispatcher import STORES_AT_ONCE, Dispatcher
 from pipeline.worker.reloading import Reload, reloaded
 from pipeline.worker.supervisor import Supervisor
 from pipeline.worker.table_pipeline import Pools, TablePipeline
-from pipeline.worker.threads import Pool, SystemClock, Thread, share_python
+from pipeline.worker.task import record
+from pipeline.worker.threads import Pool, SharedJob, SystemClock, Thread, share_python
 
 log = logging.getLogger(__name__)
 
-_JOINING_SECONDS, _GROUP_SECONDS = 0.02, 0.1  # between two polls of the group
+_JOINING_SECONDS, _GROUP_SECONDS, _QUIET_SECONDS = 0.02, 0.1, 0.3  # between two polls of the group
 _TABLE_GAUGES = (metrics.LAG_EVENTS, metrics.LAG_SECONDS, metrics.HALTED, metrics.OPEN_DEAD_LETTERS)
 
 
@@ -60,7 +61,10 @@ class Worker:
         self._clock = clock = SystemClock()
         # Python anonymizes on one core whatever the number of threads; inserts mostly wait.
         self._pools = pools = Pools(
-            open=Pool("open", 2, 1), anonymize=Pool("anonymize", 1, 0.25), store=Pool("store", 4, 1)
+            open=Pool("open", 2, 1),
+            anonymize=Pool("anonymize", 1, 0.25),
+            store=Pool("store", STORES_AT_ONCE, 1),
+            ledger=SharedJob(record, Pool("ledger", 1, 1), clock),
         )
         self.pipelines = [TablePipeline(name, config, pools, clock, self._note) for name in config.tables]
         reader = Reader(config.kafka, config.batch.rows)
@@ -73,6 +77,7 @@ class Worker:
         self._tasks: set[asyncio.Task[None]] = set()
         self._read_at = self._polled_at = clock.now()
         self._left_group = False
+        self._worked = asyncio.Event()
         self._watch = file and ConfigWatch(file)
         self._reload_now = asyncio.Event()
         self._config_trouble = ""
@@ -167,18 +172,26 @@ class Worker:
             self._failure = self._failure or problem
         self._supervisor.migrated &= not isinstance(problem, Missing)
         self._dispatcher.room_made.set()
+        self._worked.set()
         if any(not pipeline.is_open and pipeline.due for pipeline in self.pipelines):
             self._supervisor.table_closed.set()
 
     async def _follow_group(self) -> None:
         supervisor = self._supervisor
         while not self._left_group:
+            self._worked.clear()
             poll = partial(self._member.poll, supervisor.topics, supervisor.assignment, self._commits())
             supervisor.assign(await self._group_thread.run(poll))
             self._polled_at = self._clock.now()
             self._stopping |= self._until_idle and self._is_idle()
-            joining = supervisor.topics and not supervisor.assignment.settled
-            await asyncio.sleep(_JOINING_SECONDS if joining or self._until_idle else _GROUP_SECONDS)
+            joining = supervisor.partitions is None or (
+                supervisor.topics and not supervisor.assignment.settled
+            )
+            if joining or self._until_idle:
+                await asyncio.sleep(_JOINING_SECONDS)
+            else:
+                await asyncio.sleep(_GROUP_SECONDS)
+                await self._clock.wait(_QUIET_SECONDS, self._worked)
 
     async def _follow_config(self, watch: ConfigWatch) -> None:
         def load(force: bool) -> Config | None:

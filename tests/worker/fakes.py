@@ -13,6 +13,7 @@ from pipeline.kafka.reader import Run
 from pipeline.worker.batch import Batch
 from pipeline.worker.dispatcher import Dispatcher
 from pipeline.worker.table_pipeline import Opened, Pools, TablePipeline
+from pipeline.worker.threads import SharedJob
 
 RECORD_BYTES = 2**16
 _PER_READ = 8
@@ -90,10 +91,14 @@ class Table:
         self._batch = Batch() if chunk.last else batch
         return batch
 
-    def store(self, batch, checkpoints, cuts):
+    def store_rows(self, batch, checkpoints, cuts):
         self.cuts.append(cuts)
         self._fail("store")
         self.batches.append(batch.results["offsets"])
+        return self
+
+    def record(self):
+        self._fail("ledger")
         self.ledger = self.offsets[-1] + 1
         return {self.partition: Checkpoint(self.ledger, 1)}
 
@@ -115,9 +120,10 @@ class Core:
         config = parse_config(settings)
         self.clock, self.problems, self.most_held = Clock(), [], 0
         self.kafka = Kafka(self.clock)
+        self.ledger_inserts = []  # for how many tables each was
         self.released = asyncio.Event()
         self.tables = {name: Table(name, self.kafka) for name in names}
-        pools = Pools(self, self, self)
+        pools = Pools(self, self, self, SharedJob(self._record, self, self.clock))
         self.pipelines = {n: TablePipeline(n, config, pools, self.clock, self.problems.append) for n in names}
         self._dispatcher, self._limits = Dispatcher(self.kafka, self, self.clock), config.batch
         self._loop = asyncio.new_event_loop()
@@ -147,6 +153,10 @@ class Core:
             on_slow()
             await self.released.wait()
             return job()
+
+    def _record(self, tables):
+        self.ledger_inserts.append(len(tables))
+        return [table.record() for table in tables]
 
     async def _agent(self, pipeline, channel):
         while True:

@@ -60,3 +60,26 @@ def test_memory_stays_bounded_while_every_table_hangs():
         core.pass_time(10)
         one_read = len(names) * 8 * RECORD_BYTES
         assert 16 * MEGABYTE <= core.most_held <= 8 * 4 * MEGABYTE + one_read
+
+
+def test_tables_share_their_inserts_into_the_ledger():
+    names = [f"t{number}" for number in range(20)]
+    with Core(*names) as core:
+        for name in names:
+            core.produce(name, 2)
+        core.pass_time(3)
+        assert all(table.ledger == 2 for table in core.tables.values())
+        assert sum(core.ledger_inserts) == 20
+        assert len(core.ledger_inserts) <= 3
+
+
+def test_a_ledger_insert_that_hangs_holds_up_no_later_one():
+    with Core("hangs", "fine") as core:
+        core.tables["hangs"].faults["ledger"].append(Hangs())
+        for name in core.tables:
+            core.produce(name, 2)
+            core.pass_time(1)
+        assert (core.tables["hangs"].ledger, core.tables["fine"].ledger) == (0, 2)
+        core.released.set()
+        core.pass_time(1)
+        assert core.pipelines["hangs"].checkpoints[core.tables["hangs"].partition].offset == 2

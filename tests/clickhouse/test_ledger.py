@@ -1,0 +1,32 @@
+"""One insert records many tables' batches, and each is judged by its own fence."""
+
+from pipeline.clickhouse import ledger
+from pipeline.clickhouse.fence import fence
+from pipeline.clickhouse.migrations import migrate
+from pipeline.clickhouse.server import Server
+from pipeline.events.offsets import Checkpoint
+from pipeline.events.partition import Partition
+
+PARTITIONS = [Partition("topic", "a/b", number, 2) for number in range(2)]
+
+
+def test_only_an_entry_that_would_leave_a_gap_is_refused(site):
+    server = Server(site.loaded_config().clickhouse)
+    migrate(server)
+    books = [ledger.Ledger(server, "group", f"it's {n} %s {{x:y}}", f"{n:032}") for n in range(150)]
+
+    def entry(book, start, *, pass_=1):
+        rows = [book.row(each, pass_, range(start, start + 5)) for each in PARTITIONS]
+        return book.entry(rows, dict.fromkeys(PARTITIONS, Checkpoint(start, pass_, in_ledger=start > 0)))
+
+    assert all(ledger.record([entry(book, 0) for book in books]))
+    assert all(ledger.record([entry(book, 5) for book in books]))
+    four = [entry(books[0], 10), entry(books[1], 11), entry(books[2], 10), entry(books[3], 10, pass_=2)]
+    assert ledger.record(four) == [True, False, True, False]
+    assert [book.progress()["a/b", 1].next_offset for book in books[:4]] == [15, 10, 15, 10]
+
+    def holds(*offsets):
+        checkpoints = {each: Checkpoint(at, 1) for each, at in zip(PARTITIONS, offsets, strict=True)}
+        return server.value(f"SELECT {fence(books[1].holds(checkpoints))}")
+
+    assert [holds(10, 10), holds(3, 10), holds(10, 11)] == [1, 1, 0]
