@@ -10,7 +10,7 @@ SEED ?= 1
 # Only what is imported gets compiled, and must then be kept: the tests start hundreds of commands.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo stack test test-long quick lint format bench chaos hooks constraints
+.PHONY: help demo stack test test-long matrix quick lint format bench chaos hooks constraints
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
@@ -26,6 +26,9 @@ test: .venv/dev-installed ## Run the tests but the longest; ARGS go to pytest, a
 
 test-long: .venv/dev-installed ## Run the end-to-end tests that take about a minute each
 	$(BIN)/pytest --numprocesses 3 --dist worksteal -m long $(ARGS)
+
+matrix: .venv/dev-installed ## Run the walkthrough on other releases of each part; one case: CASE=oldest
+	$(BIN)/pytest tests/matrix --verbose --timeout 1800 -k '$(CASE)' $(ARGS)
 
 quick: .venv/dev-installed ## Run the tests that need no server
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not servers' $(ARGS)

@@ -1,4 +1,4 @@
-"""PostgreSQL with logical replication, from the programs that are installed."""
+"""PostgreSQL with logical replication, from the programs that are installed or from conda-forge."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ import secrets
 import shutil
 import signal
 import subprocess
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from psycopg import sql
 
 from pipeline.common.files import SQL
 from pipeline.demo.embedded.processes import Child, free_port
+from stack import fetch
 from stack.server import MissingTool, Server, run_tool
 
 USER = "brew"
@@ -40,10 +42,17 @@ class Database:
 
 
 class Postgres(Server):
-    def __init__(self, *, wal_level: str = "logical") -> None:
-        self._programs = _find_programs()
+    """With a `version`, such as 18, that release is fetched. `settings` are more server settings."""
+
+    def __init__(
+        self, *, wal_level: str = "logical", version: str = "", settings: Mapping[str, object] | None = None
+    ) -> None:
+        installed = None if version else _find_programs()
         super().__init__()
+        # Not in the user's cache, which the server's account may be unable to read.
+        self._programs = installed or fetch.conda(f"postgresql={version}", self.directory / "programs")
         self.wal_level = wal_level
+        self.settings = dict(settings or {})
         self.port = free_port()
         self._maintenance = Database("postgres", self.port)
         self._account: dict[str, Any] = {}
@@ -90,7 +99,7 @@ class Postgres(Server):
             "fsync": "off",  # the data is temporary, and only a power cut could tell
             "dynamic_shared_memory_type": "mmap",  # in the data directory, so a kill leaves nothing elsewhere
         }
-        flags = [f"--{name}={value}" for name, value in settings.items()]
+        flags = [f"--{name}={value}" for name, value in (settings | self.settings).items()]
         return Child([self._programs / "postgres", "-D", data, *flags], **self._account, **output)
 
     def _initialize(self, data: Path) -> None:

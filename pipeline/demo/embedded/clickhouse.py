@@ -77,6 +77,8 @@ class EmbeddedClickHouse(Restartable):
         self.port = port or free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = self.directory / "server.log"
+        self._script: list[str | Path] = [Path(__file__).with_name("chdb_server.py")]
+        self._variables: dict[str, str] = {}
 
     def start(self) -> None:
         if self.running:
@@ -86,9 +88,9 @@ class EmbeddedClickHouse(Restartable):
         self._write_config()
         with self.log.open("ab") as log:
             self._process = Child(
-                [sys.executable, "-P", Path(__file__).with_name("chdb_server.py")],
+                [sys.executable, "-P", *self._script],
                 cwd=self.directory,
-                env=os.environ | {"TZ": self.timezone},
+                env=os.environ | {"TZ": self.timezone} | self._variables,
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
