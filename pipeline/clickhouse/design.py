@@ -17,8 +17,8 @@ def shown_value(layout: Layout, column: Column, *, nullable: bool = False) -> st
         return value
     own, declared = _own(layout, column), _declared(layout, column)
     if declared.array:
-        return f"CAST(arrayMap(_item -> {converted('_item', own, declared)}, {value}) AS {kind})"
-    value = converted(value, own, declared)
+        return f"CAST(arrayMap(_item -> {_converted('_item', own, declared)}, {value}) AS {kind})"
+    value = _converted(value, own, declared)
     if not _is_nullable(layout, column, nullable):
         value = f"ifNull({value}, defaultValueOfTypeName({literal(declared.plain)}))"
     return f"CAST({value} AS {kind})"
@@ -42,7 +42,36 @@ def expired(layout: Layout) -> str:
     return f"ifNull(({layout.design.ttl}) <= now('UTC'), 0)"
 
 
-def converted(value: str, own: Declared, declared: Declared) -> str:
+def misfit(layout: Layout, column: Column, value: str) -> str:
+    """A condition: this stored value cannot be shown exactly. It is "0" where every value can. See rows/fit.py."""
+    own, declared = _own(layout, column), _declared(layout, column)
+    if declared.holds(own):
+        return "0"
+    one = "_item" if declared.array else value
+    shown = _converted(one, own, declared)
+    if declared.kind == "Decimal":
+        fits = f"match(toString({one}), {literal(declared.pattern)})"
+    elif declared.kind == "Int":
+        fits = f"toString({shown}) = {_whole(one)}"
+    else:
+        fits = (
+            f"length({one}) = {declared.size}"
+            if declared.size
+            else f"CAST({shown} AS Nullable({own.plain})) = {one}"
+        )
+    test = f"({one} IS NOT NULL AND NOT ifNull({fits}, 0))"
+    return f"arrayExists(_item -> {test}, {value})" if declared.array else test
+
+
+def stored_literal(layout: Layout, column: Column, text: str) -> str:
+    return f"CAST({literal(text)} AS {_own(layout, column).plain})"
+
+
+def _whole(value: str) -> str:
+    return rf"replaceRegexpOne(toString({value}), '\\.0*$', '')"
+
+
+def _converted(value: str, own: Declared, declared: Declared) -> str:
     """One stored value as the declared type. What does not fit gives NULL or another value, and no error."""
     if own.plain == declared.plain:
         return value
@@ -53,25 +82,18 @@ def converted(value: str, own: Declared, declared: Declared) -> str:
         fitting = f"if(length({value}) = {declared.size}, {value}, NULL)"
         return f"CAST(substring({fitting}, 1, {declared.size}) AS Nullable({declared.plain}))"
     if declared.kind == "Int" and own.kind in ("String", "Decimal"):
-        value = rf"replaceRegexpOne(toString({value}), '\\.0*$', '')"
-    elif declared.kind == "Decimal" and own.kind != "String" and not holds_all(declared, own):
+        value = _whole(value)
+    elif declared.kind == "Decimal" and own.kind != "String" and not declared.holds(own):
         value = f"toString({value})"  # between numbers, even a cast to Nullable throws on overflow
     return f"CAST({value} AS Nullable({declared.plain}))"
-
-
-def holds_all(declared: Declared, own: Declared) -> bool:
-    """Of two types of numbers."""
-    shift = declared.scale - own.scale
-    low, high = declared.bounds
-    return shift >= 0 and all(low <= bound * 10**shift <= high for bound in own.bounds)
 
 
 def _among(layout: Layout, name: str, texts: tuple[str, ...]) -> str:
     column = layout.column(name)
     if column is None or not texts:
         return "0"
-    kind = _declared(layout, column).plain
-    values = ", ".join(f"CAST({literal(text)} AS {kind})" for text in texts)
+    own, declared = _own(layout, column), _declared(layout, column)
+    values = ", ".join(_converted(stored_literal(layout, column, text), own, declared) for text in texts)
     return f"ifNull({identifier(name)} IN ({values}), 0)"
 
 

@@ -93,7 +93,7 @@ def _cannot_match(column: "ColumnSettings", values: tuple[str, ...]) -> str | No
     source = column.type
     if source is None:
         return 'the column needs a type, to say what the values mean. Add type = "..." to it'
-    if source.array or source.family in ("json", "bytea", "interval"):
+    if source.array or source.family in ("json", "bytea", "interval") or source.name == "timestamp_ns":
         return f"a column of the type {source} cannot be compared with a value. Use another"
     is_number = column.clickhouse_type and column.clickhouse_type.kind != "String"
     if source.family == "numeric" and not (source.decimal or (is_number and isinstance(column.rule, Keep))):

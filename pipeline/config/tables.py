@@ -17,6 +17,7 @@ from pydantic import (
 
 from pipeline.common.section import Lower, Names, Section, flattened
 from pipeline.config.design import Expression, Expressions, Indexes, Where, check_design
+from pipeline.config.ties import Tie as Tie
 from pipeline.privacy.rules import BaseRule, Custom, Drop, Json, Rule
 from pipeline.types import declared
 from pipeline.types.declared import Declared, parse_declared
@@ -35,7 +36,7 @@ _BESIDE_THE_RULE = ("type", "was", "clickhouse_type", "reason")
 
 
 class ColumnSettings(Section):
-    type: Annotated[PgType | None, PlainValidator(lambda text: parse_type(str(text)))] = None
+    type: Annotated[PgType | None, PlainValidator(lambda text: parse_type(str(text)).exact)] = None
     was: Names = ()
     rule: Rule
     clickhouse_type: Annotated[Declared | None, PlainValidator(lambda text: parse_declared(str(text)))] = None
@@ -92,14 +93,6 @@ def type_objection(rule: BaseRule, source: PgType) -> str | None:
     return f"the rule {rule.rule} takes {', '.join(sorted(rule.accepted()))}, and not {source}"
 
 
-class Tie(Section):
-    """Rows whose `columns` hold a key of `table` belong to that row, and are erased with it."""
-
-    table: str
-    columns: Names = Field(min_length=1)
-    where: dict[str, str] = {}
-
-
 class TableSettings(Section):
     topic: str = Field("", pattern=r"^[a-zA-Z0-9._-]{1,249}$")
     topic_pattern: re.Pattern[str] | None = None
@@ -110,6 +103,8 @@ class TableSettings(Section):
     history: bool = False
     history_days: int = Field(365, gt=0, le=36500)
     ties: tuple[Tie, ...] = ()
+    not_tied: Names = ()  # columns for which no tie is to be proposed
+    was: Names = ()  # its earlier names in the config, under which people may have been forgotten
     columns: dict[str, ColumnSettings]
     order_by: Expressions = ()
     partition_by: Expression = ""
@@ -211,6 +206,11 @@ class TableSettings(Section):
     @cached_property
     def modes(self) -> Modes:
         return Modes(self.decimal_mode, self.time_mode, self.binary_mode, self.placeholder)
+
+    @cached_property
+    def memory(self) -> dict[str, Any]:
+        """For notes that must end when the config is read again."""
+        return {}
 
     @property
     def stream(self) -> str:

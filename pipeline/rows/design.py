@@ -12,6 +12,7 @@ from pipeline.config import expressions
 from pipeline.config.design import new_names
 from pipeline.config.tables import TableSettings
 from pipeline.errors import Halt
+from pipeline.events.names import match_fields
 from pipeline.privacy.pseudonyms import Pseudonymizer
 from pipeline.types.declared import objection
 from pipeline.types.typed_text import read_text
@@ -36,7 +37,7 @@ class Design(Struct, frozen=True, omit_defaults=True):
 
 def design_of(layout: "Layout", table: TableSettings, pseudonym: Pseudonymizer | None = None) -> Design:
     """What the config asks for. Without `pseudonym`, a `where` on pseudonyms stays as the layout has it."""
-    current = new_names(table)
+    current, lacking = new_names(table), lacked(layout, table)
 
     def ready(text: str, over: str = "") -> str:
         """An expression waits until events have shown the types of its columns."""
@@ -55,17 +56,36 @@ def design_of(layout: "Layout", table: TableSettings, pseudonym: Pseudonymizer |
         {name: _as_stored(layout, table, name, where[name], pseudonym) for name in sorted(where)},
         table.synced_at,
         _types(layout, table),
-        tuple(
-            column.physical
-            for column in layout.columns
-            if (settings := table.columns.get(column.name)) and settings.never_null
-            if column.physical not in layout.key and not column.output_type.array
-        ),
+        tuple(name for name in _not_null(layout, table) if name not in lacking),
     )
+
+
+def lacked(layout: "Layout", table: TableSettings) -> dict[str, str]:
+    """{physical name: name} of the `not null` columns that some events lack, as before they were added.
+
+    The rows of those events have no value to show but NULL, so such a column stays Nullable.
+    """
+    declared = _not_null(layout, table)
+    shapes = [match_fields(table, seen.fields) for seen in layout.shapes] if declared else []
+    return {
+        physical: name
+        for physical, name in declared.items()
+        if not layout.knows_every_shape or any(name not in found for found in shapes)
+    }
 
 
 def bad_design(table: str, setting: str, cause: str, cure: str = "Correct it in the config.") -> Halt:
     return Halt("bad-design", f"tables.{table}.{setting}: {cause}.", cure)
+
+
+def _not_null(layout: "Layout", table: TableSettings) -> dict[str, str]:
+    """Keys and arrays are never Nullable."""
+    return {
+        column.physical: column.name
+        for column in layout.columns
+        if (settings := table.columns.get(column.name)) and settings.never_null
+        if column.physical not in layout.key and not column.output_type.array
+    }
 
 
 def _types(layout: "Layout", table: TableSettings) -> dict[str, str]:

@@ -70,6 +70,8 @@ class Layout(Struct, frozen=True):
     loaded_into: str = ""
     design: Design = Design()
     design_switches: int = 0  # as `history_switches`
+    # {"topic id/partition": offset}: the events before it were stored before a type was last narrowed.
+    fitted_to: dict[str, int] = {}
 
     @property
     def physical(self) -> str:
@@ -79,6 +81,10 @@ class Layout(Struct, frozen=True):
     def ready(self) -> bool:
         """False until the key's types are known: where the config leaves them out, the first event tells."""
         return {column.physical for column in self.columns} >= set(self.key)
+
+    @property
+    def knows_every_shape(self) -> bool:
+        return len(self.shapes) < MAX_SHAPES
 
     def column(self, name: str) -> Column | None:
         return next((column for column in self.columns if column.name == name), None)
@@ -205,6 +211,7 @@ def _merge(old: Layout, new: Layout) -> Layout:
         old,
         design=designer.design,
         design_switches=designer.design_switches,
+        fitted_to=designer.fitted_to,
         live=old.live or new.live,
         history=history,
         history_switches=switches,

@@ -75,6 +75,24 @@ class Declared:
         bits = int(self.name.rpartition("t")[2])
         return (0, 2**bits - 1) if self.name[0] == "U" else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
 
+    @property
+    def pattern(self) -> str:
+        """Of a Decimal: a regular expression for the numbers that it holds."""
+        return rf"^-?0*[0-9]{{0,{self.size - self.scale}}}(\.[0-9]{{0,{self.scale}}}0*)?$"
+
+    def holds(self, own: "Declared") -> bool:
+        """Every value of a column's own type fits this one."""
+        if {self.kind, own.kind} <= {"Int", "Decimal"}:
+            (low, high), shift = self.bounds, self.scale - own.scale
+            return shift >= 0 and all(low <= bound * 10**shift <= high for bound in own.bounds)
+        exact_moment = self.kind == "DateTime64" and self.scale == own.scale
+        return (
+            self.plain == own.plain
+            or own.kind == "Bool"
+            or self.kind in ("String", "Float64")
+            or exact_moment
+        )
+
     def spelled(self, *, nullable: bool) -> str:
         """An array is never NULL in ClickHouse, and its elements always may be."""
         text = f"Nullable({self.plain})" if nullable or self.array else self.plain
@@ -128,9 +146,12 @@ def objection(declared: Declared, stored: PgType) -> str | None:
         return "the column is an array. Write Array(...)" if stored.array else "the column is no array"
     if declared.zone not in ("", "UTC") and stored.name == "timestamp":
         return "a timestamp without time zone would show another time of day. Leave out the zone"
-    choices = _CHOICES[stored.family]
-    if declared.kind in choices or declared.plain == own_type(stored).plain:
+    if declared.plain == own_type(stored).plain:
         return None
+    choices = () if stored.name == "timestamp_ns" else _CHOICES[stored.family]
+    if declared.kind in choices:
+        too_fine = declared.kind == "DateTime64" and declared.scale > 6
+        return "the column holds microseconds. Give DateTime64 0 to 6 digits" if too_fine else None
     offered = " or ".join(choices).replace("Int", "an integer type") or own_type(stored).plain
     return f"the column holds {stored.element}, which {declared.name} cannot show exactly. Use {offered}"
 
@@ -151,8 +172,8 @@ def _decimal(name: str, arguments: str) -> Declared:
 def _moment(name: str, arguments: str) -> Declared:
     """With no zone it would be shown in the server's, and nothing else here is."""
     parts = _MOMENT.fullmatch(arguments)
-    if not parts or int(parts[1] or 0) > 6 or (name == "DateTime" and parts[1]):
-        raise ValueError("write DateTime, or DateTime64 with 0 to 6 digits, as in DateTime64(3, 'UTC')")
+    if not parts or (name == "DateTime" and parts[1]):
+        raise ValueError("write DateTime, or DateTime64 with its digits, as in DateTime64(3, 'UTC')")
     digits = int(parts[1] or (0 if name == "DateTime" else 3))
     return Declared(name, scale=digits, zone="" if name == "Time64" else parts[2] or "UTC")
 

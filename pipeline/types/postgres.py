@@ -16,6 +16,7 @@ _TYPES = {
     "real": ("float", "Float32", "float4"),
     "double precision": ("float", "Float64", "float8, float, double"),
     "numeric": ("numeric", "String", "decimal, number"),
+    "bigint unsigned": ("numeric", "Decimal(20, 0)", ""),  # MySQL's
     "money": ("numeric", "Decimal(19, 2)", ""),
     "boolean": ("boolean", "Bool", "bool"),
     "text": (
@@ -35,6 +36,7 @@ _TYPES = {
     "timetz": ("time", "Time64(6)", "time with time zone"),
     "timestamp": ("timestamp", "DateTime64(6, 'UTC')", "timestamp without time zone, datetime"),
     "timestamptz": ("timestamp", "DateTime64(6, 'UTC')", "timestamp with time zone"),
+    "timestamp_ns": ("timestamp", "DateTime64(9, 'UTC')", ""),  # Oracle's TIMESTAMP(7) to (9)
     "interval": ("interval", "Int64", ""),
 }
 FAMILIES = frozenset(family for family, _, _ in _TYPES.values())
@@ -67,10 +69,18 @@ class PgType:
         return replace(self, array=False)
 
     @property
+    def exact(self) -> "PgType":
+        """As a config means it. A stored timestamp(9) is an older table's, which holds microseconds."""
+        finer = self.name == "timestamp" and (self.precision or 0) > 6
+        return PgType("timestamp_ns", array=self.array) if finer else self
+
+    @property
     def decimal(self) -> tuple[int, int] | None:
         """The (digits, scale) of a fixed-point type that holds every value, if ClickHouse has one."""
         if self.name == "money":
             return 19, 2
+        if self.name == "bigint unsigned":
+            return 20, 0
         if self.name in _INTEGER_DIGITS:
             return _INTEGER_DIGITS[self.name], 0
         if self.name != "numeric" or self.precision is None:
@@ -125,6 +135,8 @@ def parse_type(text: str) -> PgType:
             return PgType("numeric", precision, scale, array)
         case "bit" | "varbit" as name if precision == 1 or (name, precision) == ("bit", None):
             return PgType("boolean", array=array)
+        case "timestamptz" if (precision or 0) > 6:
+            return PgType("timestamp_ns", array=array)
         case "bit" | "varbit" | "time" | "timestamp" as name:
             return PgType(name, precision, array=array)
         case name:

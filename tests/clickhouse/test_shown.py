@@ -2,12 +2,15 @@
 
 import pytest
 
-from pipeline.clickhouse.design import expired, shown_condition, shown_type, shown_value
+from pipeline.clickhouse.design import expired, misfit, shown_condition, shown_type, shown_value
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal
 from pipeline.config.settings import ClickHouseSettings
 from pipeline.config.tables import TableSettings
+from pipeline.rows.arrow import arrow_type
+from pipeline.rows.fit import misfits
 from pipeline.rows.layout import configured, new_layout
+from pipeline.types.declared import own_type, parse_declared
 
 # type, clickhouse_type, {a stored value that fits: as it is shown}, stored values that do not fit
 CASES = [
@@ -21,6 +24,8 @@ CASES = [
     ("numeric", "Decimal(76, 6)", {"9" * 70 + ".5000000000": "9" * 70 + ".5"}, ["9" * 71]),
     ("numeric", "UInt8", {"255.00": "255", "0": "0", "100": "100"}, ["256", "-1", "1.5", "NaN", "9" * 99]),
     ("numeric(20,4)", "Decimal(5, 1)", {"1234.5": "1234.5"}, ["1.25", "10000", "9999999999999999"]),
+    ("numeric(2,2)", "Int8", {"0": "0"}, ["0.01", "-0.99"]),
+    ("numeric(76,70)", "Decimal(76, 2)", {"-999999.99": "-999999.99"}, ["0." + "0" * 69 + "1"]),
     ("numeric(5,1)", "Decimal(38, 6)", {"-9999.9": "-9999.9"}, []),
     ("numeric(50,2)", "Int16", {"-32768": "-32768"}, ["32768", "0.5", "9" * 48]),
     ("bigint", "Int8", {"-128": "-128", "127": "127"}, ["128", "-129", "9223372036854775807"]),
@@ -84,10 +89,18 @@ def test_a_value_that_fits_is_shown_exactly_and_no_other_throws(server, source, 
         column = layout.column("c")
         rows = server.query(
             f"SELECT toTypeName({shown_value(layout, column)} AS v) AS type, "
+            f"{misfit(layout, column, '_row.c')} AS misfit, "
             f"toString(v{'[1]' * column.output_type.array}) AS text "
             f"FROM ({stored(layout, 'c', [*fitting, *others, None])}) AS _row"
         )
         assert [row["text"] for row in rows[: len(fitting)]] == list(fitting.values())
+        beyond = list(range(len(fitting), len(fitting) + len(others)))
+        assert [place for place, row in enumerate(rows) if row["misfit"]] == beyond
+        query = stored(layout, "c", [*fitting, *others, None])
+        as_sent = layout.clickhouse_type(column).replace("UUID", "String")
+        query = f"SELECT CAST(_row.c AS {as_sent}) FROM ({query}) AS _row"
+        values = server.query_arrow(query)[0].cast(arrow_type(column.output_type)).combine_chunks()
+        assert misfits(values, own_type(column.output_type), parse_declared(kind)) == beyond
         assert {row["type"] for row in rows} == {shown_type(layout, column)}
         assert ("Nullable" in rows[0]["type"]) == (rows[-1]["text"] is None) == ("NOT" not in spelled)
 

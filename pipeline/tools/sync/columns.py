@@ -256,6 +256,7 @@ class Columns:
                 if tie.where
                 else {}
             )
+            | tie.model_dump(mode="json", include={"references", "shared"}, exclude_defaults=True)
             for tie in self._table.ties
             if not self._edit.removed.intersection([*tie.columns, *tie.where])
         ]

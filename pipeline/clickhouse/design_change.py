@@ -1,0 +1,138 @@
+"""Lets a design into the catalog: once it is checked, and unless a config that was read later has overruled it."""
+
+import logging
+import time
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from pipeline.clickhouse import catalog, conditions, design_check, tables
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import literal
+from pipeline.config.settings import Config
+from pipeline.errors import Fatal, Halt
+from pipeline.privacy.pseudonyms import pseudonymizer
+from pipeline.rows.design import design_of, lacked
+from pipeline.rows.layout import Layout
+
+log = logging.getLogger(__name__)
+
+_REST = 20  # a halted table is opened again and again, so a refusal stands this many times as long as it took
+
+
+@dataclass
+class _Memory:
+    """What one reading of the config has done with one table's design."""
+
+    had_its_way: tuple[int, int] | None = None  # the generation and `design_switches` at which it last did
+    checked: object = None
+    refusal: tuple[object, float, Halt] | None = None  # of what, and until when
+    warnings: set[str] = field(default_factory=set)
+
+
+def wanted(config: Config, stored: Layout | None, layout: Layout) -> Layout:
+    """`layout`, which is `stored` under today's config, with what only the secret can tell."""
+    design = design_of(layout, config.tables[layout.table], pseudonymizer(config.secret()))
+    return _with_design_of(stored or layout, layout).with_design(design)
+
+
+def vet(server: Server, stored: Layout | None, layout: Layout) -> None:
+    """Raises Halt unless the design can be carried out. It changes nothing."""
+    design_check.check_definition(server, layout)
+    if stored:
+        design_check.check_rows(server, stored, layout)
+
+
+def admitted(server: Server, config: Config, stored: Layout | None, layout: Layout) -> Layout:
+    """What the catalog is to hold in place of `stored`, given `layout`, which is that under today's config."""
+    table = config.tables[layout.table]
+    memory = table.memory.setdefault(server.database, _Memory())
+    layout = wanted(config, stored, layout)
+    changes = stored is None or layout.design != stored.design
+    # While workers of two configs run, each would put its own back as soon as it saw the other's.
+    if stored and stored.live and changes and _revision(stored) > (memory.had_its_way or _revision(stored)):
+        _warn(
+            memory, layout, "another config has changed its design, which stays until this one is read again"
+        )
+        layout, lacking = _with_design_of(stored, layout), lacked(layout, table)
+        not_null = tuple(name for name in layout.design.not_null if name not in lacking)
+        return layout.with_design(replace(layout.design, not_null=not_null))
+    subject = (_revision(stored) if stored else None, layout.columns, layout.design)
+    if memory.refusal and memory.refusal[0] == subject and time.monotonic() < memory.refusal[1]:
+        raise memory.refusal[2].with_traceback(None)
+    began = time.monotonic()
+    try:
+        if changes:
+            vet(server, stored, layout)
+            layout = _change(server, stored, layout) if stored else layout
+        elif memory.checked != (layout.columns, layout.design):  # its columns may have other types by now
+            (design_check.check_meaning if layout.live else design_check.check_definition)(server, layout)
+    except Halt as halt:
+        if not isinstance(halt, Fatal):
+            memory.refusal = subject, began + _REST * (time.monotonic() - began), halt
+        raise
+    memory.checked = layout.columns, layout.design
+    memory.had_its_way = max(_revision(layout), memory.had_its_way or (0, 0))
+    for name in lacked(layout, table).values():
+        _warn(
+            memory, layout, f"some events lack the column {name!r}, so it is Nullable in spite of `not null`"
+        )
+    return layout
+
+
+def may_lack_rows(server: Server, stored: Layout, layout: Layout) -> bool:
+    """The ttl has changed, and the purge may have taken rows that it would now show."""
+    if stored.design.ttl in ("", layout.design.ttl) or not tables.identity(server, stored):
+        return False
+    purged = (
+        f"SELECT 1 FROM {server.table(stored.physical)} WHERE _deleted AND toUInt64(_version) > 0 LIMIT 1"
+    )
+    return bool(server.query(purged))
+
+
+def _change(server: Server, stored: Layout, layout: Layout) -> Layout:
+    if may_lack_rows(server, stored, layout):
+        cause = "Its ttl has changed, and rows that expired under the earlier one are no longer stored."
+        cure = "Run `brew-cdc sync`, or `brew-cdc verify --repair`."
+        notice = conditions.Condition(layout.table, *conditions.WHOLE_TABLE, "incomplete", False, cause, cure)
+        conditions.add(server, [notice])
+    if not design_check.declares_more(stored, layout):
+        return layout
+    # Until it is in the catalog, other workers store what fits the old design. So look again afterwards.
+    layout = replace(layout, fitted_to=_stored_to(server, stored))
+    catalog.add(server, layout)
+    try:
+        design_check.check_fit(server, stored, layout)
+    except Halt:
+        catalog.add(server, replace(layout.with_design(stored.design), fitted_to=stored.fitted_to))
+        raise
+    return layout
+
+
+def _stored_to(server: Server, layout: Layout) -> dict[str, int]:
+    """For each partition, the offset before which every event has been stored."""
+    own = f"table = {literal(layout.table)}"
+    ledger = f"{server.cdc}.processed_offsets WHERE {own} AND table_id = {literal(tables.identity(server, layout))}"
+    rows = server.query(
+        "SELECT concat(topic_id, '/', toString(partition)) AS place, min(end) AS end FROM ("
+        f"SELECT topic_id, partition, max(last_offset) + 1 AS end FROM {ledger} GROUP BY topic_id, partition "
+        f"UNION ALL SELECT topic_id, partition, first_offset FROM {ledger} AND outcome = 'skipped' "
+        f"UNION ALL SELECT topic_id, partition, toInt64(offset) FROM {server.cdc}.dead_letters "
+        f"WHERE {own} AND generation = {layout.generation}"
+        ") GROUP BY place"
+    )
+    return {row["place"]: row["end"] for row in rows}
+
+
+def _with_design_of(other: Layout, layout: Layout) -> Layout:
+    return replace(layout, design=other.design, design_switches=other.design_switches)
+
+
+def _revision(layout: Layout) -> tuple[int, int]:
+    return layout.generation, layout.design_switches
+
+
+def _warn(memory: _Memory, layout: Layout, text: str) -> None:
+    if text not in memory.warnings:
+        memory.warnings.add(text)
+        log.warning("%s: %s.", layout.table, text)
