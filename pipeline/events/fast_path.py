@@ -1,43 +1,52 @@
-"""The fast path's reader, for records that are all ordinary changes of one known shape.
+"""The fast path's reader, for the ordinary changes of one known shape.
 
 An ordinary change is an insert, update, delete or snapshot read that has an lsn and keeps its key.
 The reader makes no `Change` and builds only the fields that it needs. It never decides what becomes of any
-other record: it gives up, and the slow path's `ChangeReader` reads them all, one by one.
+other record: it sets that aside for the slow path's `ChangeReader`.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import compress, count
 from operator import attrgetter, itemgetter, not_
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 from confluent_kafka import Message
-from msgspec import Raw, Struct, defstruct
+from msgspec import Meta, Raw, Struct, defstruct
 
 from pipeline.events.changes import MAX_LSN, NEW_KEY_HEADER, UPSERTS
 from pipeline.events.columns import Columns
-from pipeline.events.envelope import Expected, Schema, Source
+from pipeline.events.envelope import Envelope, Expected, Schema, Source
 from pipeline.types.json_text import exact_number
 
 # So few records stay in the processor's cache while they are gone through again and again.
 _HANDFUL = 400
 _FLOAT = float | int | str | None  # NaN and the infinities come as text
+_BRACE = ord("}")
+_UNREAD = Envelope(op="")
 
 Getter = Callable[[str], Callable[[Any], Any]]  # for a field's name, what takes its value from a row
 
 
 class NeedsSlowPath(Exception):
-    """Some record is no ordinary change, so the whole run takes the slow path."""
+    """The whole run must take the slow path."""
 
 
-class OrdinaryChanges(NamedTuple):
-    upserts: Columns
-    deletes: Columns
-    tombstones: list[int]  # their indexes among the records
+class Sorted(NamedTuple):
+    """A run of records, by who reads them."""
+
+    others: Sequence[Message]  # the slow path's
+    upserts: Columns = Columns({})
+    deletes: Columns = Columns({})
+    tombstones: Sequence[int] = ()  # their indexes in the run
+
+    @property
+    def ordinary(self) -> list[Columns]:
+        return [changes for changes in (self.upserts, self.deletes) if changes]
 
 
 class _Position(Struct, gc=False):
-    lsn: int
+    lsn: Annotated[int, Meta(gt=0)]
 
 
 class _Times(_Position, gc=False):
@@ -71,9 +80,10 @@ class FastReader:
         if not self._avro:
             self._json, self._getter = _typed_json(fields, key, _source(timed, expected), families or {})
 
-    def read(self, messages: Sequence[Message], wanted: Collection[str]) -> OrdinaryChanges:
+    def read(self, messages: Sequence[Message], wanted: Collection[str]) -> Sorted:
         upserts, deletes = (Columns({field: [] for field in wanted}) for _ in range(2))
         tombstones: list[int] = []
+        others: list[Message] = []
         try:
             for start in range(0, len(messages), _HANDFUL):
                 handful = messages[start : start + _HANDFUL]
@@ -81,51 +91,73 @@ class FastReader:
                 if not all(values):
                     tombstones += compress(count(start), map(not_, values))
                     handful, values = list(compress(handful, values)), list(filter(None, values))
-                self._read(handful, values, upserts, deletes)
+                others += self._read(handful, values, upserts, deletes)
+                _require(len(others) <= _HANDFUL // 2 + len(upserts) + len(deletes))
         except Exception:  # whatever it was, the slow path will tell
             raise NeedsSlowPath from None
-        _require(UPSERTS.issuperset(upserts.ops))
-        return OrdinaryChanges(upserts, deletes, tombstones)
+        return Sorted(others, upserts, deletes, tombstones)
 
-    def _read(self, messages: Sequence[Any], values: list[bytes], upserts: Columns, deletes: Columns) -> None:
+    def _read(
+        self, messages: Sequence[Any], values: list[bytes], upserts: Columns, deletes: Columns
+    ) -> list[Message]:
+        """Returns those that are not ordinary."""
         # Without a record key, Debezium sends a key change as one update.
         _require(max(map(len, values), default=0) <= self._max_bytes and all(map(Message.key, messages)))
-        events = list(self._decoded(values))
-        deleting = [event.op == "d" for event in events]
-        if any(deleting):
-            self._add_deletes(deletes, list(compress(events, deleting)), list(compress(messages, deleting)))
-            upserting = list(map(not_, deleting))
-            events, messages = list(compress(events, upserting)), list(compress(messages, upserting))
-        self._add(upserts, events, messages, [event.after for event in events])
+        events = self._decoded(values)
+        rows = [event.after if event.op in UPSERTS else None for event in events]
+        if all(rows):
+            self._add(upserts, events, messages, rows)
+            return []
+        self._add(upserts, *_having(rows, events, messages))
+        rest = list(map(not_, rows))
+        events, messages = list(compress(events, rest)), list(compress(messages, rest))
+        rows = list(map(self._deleted_row, events, messages))
+        self._add(deletes, *_having(rows, events, messages))
+        return list(compress(messages, map(not_, rows)))
 
-    def _add_deletes(self, deletes: Columns, events: list[Any], messages: list[Any]) -> None:
-        _require(NEW_KEY_HEADER not in (name for each in messages for name, _ in each.headers() or ()))
-        rows = [event.before for event in events]
-        if self._avro:
-            rows = [read() for read in rows]
-            _require(all(row.keys() == self._fields for row in rows))
-        self._add(deletes, events, messages, rows)
+    def _deleted_row(self, event: Any, message: Message) -> Any:
+        """None unless it is a delete, and no half of a key change."""
+        if event.op != "d" or NEW_KEY_HEADER in dict(message.headers() or ()):
+            return None
+        if not self._avro:
+            return event.before
+        row = event.before()
+        return row if row and row.keys() == self._fields else None
 
-    def _decoded(self, values: list[bytes]) -> Iterator[Any]:
-        opening = self._opening
-        _require(not opening or all(value.startswith(opening) for value in values))
+    def _decoded(self, values: list[bytes]) -> list[Any]:
+        """With _UNREAD for each that has another schema or shape."""
+        opening, length = self._opening, len(self._opening)
         if self._avro:
-            return map(self._avro, values)
-        if opening:
-            _require(all(value.endswith(b"}") for value in values))
-            values = [value[len(opening) : -1] for value in values]
-        return map(self._json, values)
+            values = [each if each.startswith(opening) else b"" for each in values]
+        elif opening:  # most of the record is its schema, which is compared and neither parsed nor copied
+            values = [
+                each[length:-1] if each.startswith(opening) and each[-1] == _BRACE else b"" for each in values
+            ]
+        events: list[Any] = []
+        decoded = map(self._avro or self._json, values)
+        while len(events) < len(values):
+            try:
+                events += decoded  # it keeps those before a failure, and then goes on after it
+            except Exception:
+                events.append(_UNREAD)
+        return events
 
     def _add(self, columns: Columns, events: list[Any], messages: Sequence[Any], rows: list[Any]) -> None:
         lsns = [event.source.lsn for event in events]
-        _require(all(rows) and min(lsns, default=1) > 0 and max(lsns, default=1) <= MAX_LSN)
+        _require(min(lsns, default=1) > 0 and max(lsns, default=1) <= MAX_LSN)
         columns.lsns += lsns
         columns.ops += [event.op for event in events]
-        columns.offsets += [message.offset() for message in messages]
+        columns.offsets += map(Message.offset, messages)  # type: ignore[arg-type]
         if self._timed:
             columns.microseconds += [event.source.microseconds for event in events]
         for field, values in columns.values.items():
             values += map(self._getter(field), rows)
+
+
+def _having(
+    rows: list[Any], events: list[Any], messages: Sequence[Any]
+) -> tuple[list[Any], list[Any], list[Any]]:
+    return list(compress(events, rows)), list(compress(messages, rows)), list(filter(None, rows))
 
 
 def _source(timed: bool, expected: Expected) -> type[Struct]:
@@ -151,7 +183,7 @@ def _typed_json(
     except ValueError:  # msgspec takes no name that JSON must escape
         raise NeedsSlowPath from None
     parts: list[Any] = [
-        ("op", str),
+        ("op", Literal["c", "u", "r", "d"]),
         ("source", source),
         ("after", after | None, None),
         ("before", before | None, None),

@@ -6,7 +6,7 @@ after it with a lower lsn, and must still win. docs/architecture.md has the reas
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from operator import attrgetter
@@ -83,13 +83,19 @@ class Order:
             change.position = lsn - change.respelled if lsn > floor else floor
         self.floor, self.high = floor, high
 
-    def place_columns(self, groups: list[Columns]) -> None:
-        """As `place`. Mostly all have one epoch and floor, and need not be taken in turn."""
-        turn = self.reach(min(each.offsets[0] for each in groups))
-        floor, high = self.floor, max(self.high, *(max(each.lsns) for each in groups))
-        if any(each.offsets[-1] >= turn or (high > floor and "r" in each.ops) for each in groups):
-            self._place_in_turn(groups)
+    def place_columns(self, groups: list[Columns], others: Sequence[Change] = ()) -> None:
+        """As `place`, for all of these together. Mostly they have one epoch and floor, and need no turns."""
+        offsets = [each.offsets[end] for each in groups for end in (0, -1)] + [each.offset for each in others]
+        turn = self.reach(min(offsets))
+        lsns = chain((max(each.lsns) for each in groups), (each.lsn for each in others))
+        floor, high = self.floor, max(self.high, *lsns)
+        if max(offsets) >= turn or (
+            high > floor
+            and (any("r" in each.ops for each in groups) or any(c.op == "r" or c.tombstone for c in others))
+        ):
+            self._place_in_turn(groups, others)
             return
+        self.place(others)
         self.high = high
         for each in groups:
             each.epochs = [self.epoch] * len(each.lsns)
@@ -97,9 +103,10 @@ class Order:
                 each.lsns if min(each.lsns) >= floor else [lsn if lsn > floor else floor for lsn in each.lsns]
             )
 
-    def _place_in_turn(self, groups: list[Columns]) -> None:
+    def _place_in_turn(self, groups: list[Columns], others: Sequence[Change]) -> None:
         stand_ins = [list(map(_StandIn, each.offsets, each.ops, each.lsns)) for each in groups]
-        self.place(sorted(chain(*stand_ins), key=attrgetter("offset")))
+        every: Iterable[Change | _StandIn] = chain(*stand_ins, others)
+        self.place(sorted(every, key=attrgetter("offset")))
         for each, placed in zip(groups, stand_ins, strict=True):
             each.epochs, each.positions = [one.epoch for one in placed], [one.position for one in placed]
 

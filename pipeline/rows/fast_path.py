@@ -1,19 +1,17 @@
 """The fast path: ordinary changes of one known shape, from bytes to anonymized rows.
 
-It gives the rows that `Transformer`'s slow path would, or raises NeedsSlowPath and has changed nothing.
+It gives the rows that `Transformer`'s slow path would, or raises NeedsSlowPath.
 """
 
-from collections import Counter
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from confluent_kafka import Message
 
-from pipeline.events.changes import ChangeReader
+from pipeline.events.changes import Change, ChangeReader
 from pipeline.events.columns import Columns
-from pipeline.events.fast_path import FastReader, NeedsSlowPath
-from pipeline.events.order import Order
+from pipeline.events.fast_path import FastReader, NeedsSlowPath, Sorted
 from pipeline.events.partition import Partition
-from pipeline.events.tombstones import lone_tombstones, note_last
 from pipeline.rows.evolution import Shape
 from pipeline.rows.plan import Plan, Policy
 from pipeline.rows.result import Result
@@ -39,26 +37,30 @@ class FastPath:
             families=plan.families,
         )
 
-    def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
-        upserts, deletes, tombstones = self._reader.read(messages, self.plan.shape.needed)
-        result = Result(order.copy(), {}, +Counter(tombstone=len(tombstones)), len(messages))
-        groups = [(plan, each) for plan, each in ((self.plan, upserts), (self._deleting, deletes)) if each]
-        deleted = set(deletes.offsets)
-        if not groups or lone_tombstones(messages, tombstones, deleted, order):
+    def read(self, messages: Sequence[Message]) -> Sorted:
+        records = self._reader.read(messages, self.plan.shape.needed)
+        if not records.ordinary:
             raise NeedsSlowPath
-        result.order.place_columns([changes for _, changes in groups])
-        if any(self._may_be_loaded(changes, partition) for _, changes in groups):
-            raise NeedsSlowPath
-        note_last(messages[-1], deleted, result.order)
-        for plan, changes in groups:
+        return records
+
+    def add_rows(self, records: Sorted, partition: Partition, result: Result) -> None:
+        """Once the changes have their places."""
+        for plan, changes in ((self.plan, records.upserts), (self._deleting, records.deletes)):
+            if not changes:
+                continue
+            if self._may_be_loaded(changes, partition):
+                raise NeedsSlowPath
             rows, outcome = plan.convert(changes, partition.number)
             if outcome.failures or outcome.forgotten or plan.new_ends:
                 raise NeedsSlowPath
             result.rows.append(rows)
             result.unlisted.update(dict.fromkeys(plan.shape.unlisted, len(rows)))
-        for last in self._slow_reader.read([next(filter(len, reversed(messages)))]).changes:
-            result.latest = last.microseconds
-        return result
+
+    def last_change(self, messages: Sequence[Message], records: Sorted) -> list[Change]:
+        """The last of the ordinary ones, read whole."""
+        offset = max(changes.offsets[-1] for changes in records.ordinary)
+        place = bisect_left(messages, offset, key=lambda message: message.offset() or 0)
+        return self._slow_reader.read([messages[place]]).changes
 
     def _may_be_loaded(self, changes: Columns, partition: Partition) -> bool:
         if not self._layout.cuts:

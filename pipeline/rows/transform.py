@@ -1,7 +1,9 @@
 """One partition's run of records, from bytes to anonymized rows."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +16,7 @@ from pipeline.errors import Halt, Unusable
 from pipeline.events.changes import NEW_KEY, UPSERTS, Change, ChangeReader, Stop
 from pipeline.events.cuts import not_loaded
 from pipeline.events.envelope import Schema
-from pipeline.events.fast_path import NeedsSlowPath
+from pipeline.events.fast_path import NeedsSlowPath, Sorted
 from pipeline.events.names import match_fields
 from pipeline.events.order import Order
 from pipeline.events.partition import Partition
@@ -63,21 +65,41 @@ class Transformer:
             with suppress(Evolved, Stop):  # only to learn their shape
                 self.one_by_one(messages[:_SAMPLE], partition, order)
         if self.fast_path:
-            with suppress(NeedsSlowPath):
-                return self.fast_path.transform(messages, partition, order)
+            # A change of the table, or a halt, is decided with all of the records in view.
+            with suppress(NeedsSlowPath, Evolved, Stop):
+                return self._result(messages, self.fast_path.read(messages), partition, order)
         return self.one_by_one(messages, partition, order)
 
     def one_by_one(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
-        """The slow path: as `transform`, for records of any kind."""
-        events = self._reader.read(messages)
-        deletes = {change.offset for change in events.changes if change.op == "d"}
+        """As `transform`, with every record on the slow path."""
+        return self._result(messages, Sorted(others=messages), partition, order)
+
+    def _result(
+        self, messages: Sequence[Message], records: Sorted, partition: Partition, order: Order
+    ) -> Result:
+        """The slow path reads what the fast path has left, so an odd record costs no more than itself."""
+        fast = self.fast_path if records.ordinary else None
+        events = self._reader.read(records.others)
+        if fast and self._reader.unwrapped:  # which gives tombstones another meaning
+            raise NeedsSlowPath
+        deletes = {change.offset for change in events.changes if change.op == "d"}.union(
+            records.deletes.offsets
+        )
         start = self._policy.layout.starts.get(partition.in_catalog, 0) if self._policy.layout.cuts else -1
-        events.tombstones.discard(start)  # its delete came before the load
-        if events.tombstones and self._policy.layout.ready:  # else the table has no row yet
-            empty = (index for index, each in enumerate(messages) if each.offset() in events.tombstones)
-            self._reader.apply_tombstones(lone_tombstones(messages, empty, deletes, order), events)
+        events.skipped += Counter(tombstone=len(records.tombstones))
+        if (records.tombstones or events.tombstones) and self._policy.layout.ready:  # else it has no row yet
+            empty = records.tombstones or (
+                i for i, m in enumerate(messages) if m.offset() in events.tombstones
+            )
+            lone = lone_tombstones(messages, empty, deletes, order)
+            # The delete of one at `start` came before the load.
+            self._reader.apply_tombstones([each for each in lone if each.offset() != start], events)
         result = Result(order.copy(), events.unusable, events.skipped, len(messages))
-        result.order.place(events.changes)
+        if fast:
+            result.order.place_columns(records.ordinary, events.changes)
+            fast.add_rows(records, partition, result)
+        else:
+            result.order.place(events.changes)
         if messages and not self._reader.unwrapped:
             note_last(messages[-1], deletes, result.order)
         news = self._not_loaded(events.changes, start, result)
@@ -96,8 +118,10 @@ class Transformer:
                 layout = replace(layout, infinite_ends=plan.new_ends | layout.infinite_ends)
         if layout != self._policy.layout:
             raise Evolved(layout)
-        result.latest = events.changes[-1].microseconds if events.changes else 0
-        self._expect(runs)
+        lasts = [*events.changes[-1:], *(fast.last_change(messages, records) if fast else ())]
+        result.latest = max(lasts, key=attrgetter("offset")).microseconds if lasts else 0
+        if len(records.others) > len(records.upserts):
+            self._expect(runs)
         return result
 
     def _not_loaded(self, changes: list[Change], start: int, result: Result) -> list[Change]:

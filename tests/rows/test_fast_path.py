@@ -1,4 +1,4 @@
-"""The fast path gives what reading one by one gives, or leaves the records to that."""
+"""With the fast path or without it, records give the same."""
 
 import itertools
 from unittest.mock import patch
@@ -12,8 +12,8 @@ from pipeline.demo.sample.converters import registered
 from pipeline.demo.sample.simulator import Simulator
 from pipeline.events.avro import Writers
 from pipeline.events.changes import Stop
-from pipeline.events.fast_path import NeedsSlowPath
 from pipeline.events.order import Mark, Order
+from pipeline.rows.result import Result
 from pipeline.rows.transform import Evolved
 from tests.events.test_fuzzed_events import mutated
 from tests.support import recordings
@@ -24,30 +24,45 @@ FORMATS = ["json", "json-schema", "avro"]
 
 
 def comparable(result):
-    rows = pa.concat_tables(result.rows).sort_by("_offset").to_pylist() if result.rows else []
-    return repr(rows), result.order, result.skipped, result.unlisted, result.latest, result.records
+    by_place = [("_offset", "ascending"), ("_op", "ascending")]
+    rows = pa.concat_tables(result.rows).sort_by(by_place).to_pylist() if result.rows else []
+    facts = result.order, result.skipped, result.unlisted, result.latest, result.records
+    unusable = {offset: str(why) for offset, why in result.unusable.items()}
+    return repr(rows), *facts, unusable, [(each.offset, each.position) for each in result.truncates]
 
 
-def is_fast_path(table, first, records, marks=(), undamaged=None):
-    """Whether the fast path takes `records` after it has seen `first`. If so, both ways must agree."""
+def outcome(transform, records, order):
+    try:
+        return transform(messages_of(records), PARTITION, order)
+    except Evolved as evolved:
+        return evolved.layout
+    except Stop as stop:
+        return stop.offset, stop.halt.kind
+
+
+def left_to_slow_path(table, first, records, marks=(), undamaged=None):
+    """The offsets that are read one by one, once `first` have been seen. Both ways must agree."""
     table.transform(first)
     transformer = table.transformer()
     transformer.transform(messages_of(first), PARTITION, Order([]))
-    messages, order = messages_of(records), Order(list(marks), high=5)
-    try:
-        fast = transformer.fast_path and transformer.fast_path.transform(messages, PARTITION, order)
-    except NeedsSlowPath:
-        fast = None
+    order = Order(list(marks), high=5)
+    with patch.object(transformer, "_result", wraps=transformer._result) as watched:
+        fast = outcome(transformer.transform, records, order)
     assert order == Order(list(marks), high=5)
-    if fast:
-        slow = table.transformer().one_by_one(messages, PARTITION, order)
-        if undamaged and [why.reason for why in slow.unusable.values()] == ["malformed"]:
+    left = [message.offset() for message in watched.call_args.args[1].others]
+    slow = outcome(table.transformer().one_by_one, records, order)
+    if isinstance(fast, Result):
+        if undamaged and not left and [why.reason for why in slow.unusable.values()] == ["malformed"]:
             # The damage must be in a field of `source` that the fast path has no use for.
             slow = table.transformer().one_by_one(messages_of(undamaged), PARTITION, order)
             slow.latest = fast.latest
-        assert not (slow.unusable or slow.truncates)
-        assert comparable(fast) == comparable(slow)
-    return bool(fast)
+        fast, slow = comparable(fast), comparable(slow)
+    assert fast == slow
+    return left
+
+
+def is_fast_path(*arguments, **more):
+    return not left_to_slow_path(*arguments, **more)
 
 
 def simulated(format, history=False, changes=12):
@@ -139,15 +154,53 @@ def test_both_ways_agree_on_a_mutated_record(format, data):
         event("c", customer(1), lsn=2**64),
         event("c", customer(1, "x" * 9 * 2**20)),
         raw(b'{"ts_ms":1}'),
-        tombstone({"id": 2}),
     ],
-    ids=range(14),
+    ids=range(13),
 )
 def test_an_odd_record_is_left_to_be_read_on_its_own(odd):
     ordinary = [event("u", customer(1, UNCHANGED)), event("d", {"id": 1}), tombstone({"id": 1})]
     table, first = Table(table_settings(CUSTOMERS)), [event("c", customer(1))]
     assert is_fast_path(table, first, ordinary)
     assert not is_fast_path(table, first, [*ordinary, odd])
+
+
+def older(id):
+    return {name: value for name, value in customer(id).items() if name != "status"}
+
+
+ODD = {  # records, and which of them are read one by one
+    "key change": (lambda id: key_change(id, customer(id + 9, UNCHANGED)), [0]),
+    "older shape": (lambda id: [event("u", older(id))], [0]),
+    "snapshot row of an older shape": (lambda id: [event("r", older(id), lsn=7)], [0]),
+    "lone tombstone": (lambda id: [tombstone({"id": id + 100})], []),
+    "rubbish": (lambda id: [raw(b"{")], [0]),
+    "heartbeat": (lambda id: [raw(b'{"ts_ms":1}')], [0]),
+    "delete with no row": (lambda id: [event("d")._replace(key=b'{"id":1}')], [0]),
+    "snapshot row": (lambda id: [event("r", customer(id))], []),
+    "delete": (lambda id: [event("d", {"id": id}), tombstone({"id": id})], []),
+    "update": (lambda id: [event("u", customer(id), ts_ms=10**12 + id)], []),
+}
+
+
+@settings(max_examples=60, derandomize=True)
+@given(kinds=st.lists(st.sampled_from(list(ODD)), max_size=8), marked=st.none() | st.integers(0, 12))
+def test_an_odd_record_takes_no_other_off_the_fast_path(kinds, marked):
+    records, expected = [], []
+    for id, kind in enumerate([*kinds[:4], "update", *kinds[4:]]):
+        make, singly = ODD[kind]
+        expected += [len(records) + place for place in singly]
+        records += make(id)
+    table = Table(table_settings(CUSTOMERS, history=True))
+    table.transform(records)
+    marks = [] if marked is None else [Mark(marked, 1, 2**40)]
+    assert left_to_slow_path(table, [event("c", customer(1))], records, marks) == expected
+
+
+@pytest.mark.parametrize("format", FORMATS[1:])
+def test_a_record_of_another_schema_takes_no_other_off_the_fast_path(format):
+    table, records = simulated(format)
+    records[7] = simulated("json")[1][7]
+    assert left_to_slow_path(table, records[:1], records) == [7]
 
 
 def test_a_new_column_is_noticed_after_the_fast_path_has_begun():
