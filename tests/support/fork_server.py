@@ -9,6 +9,7 @@ does, kills what is left once the test lets go or dies.
 import atexit
 import gc
 import importlib
+import inspect
 import json
 import os
 import pkgutil
@@ -20,6 +21,14 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
+
+_FAUST = """app.router assignor.leader_assignor assignor.partition_assignor events livecheck sensors tables.sets
+    topics transport.drivers.aiokafka web.cache.backends.memory web.drivers.aiohttp worker"""
+_IMPORTED_LATE = [
+    *(f"faust.{name}" for name in _FAUST.split()),
+    *(f"rich.{name}" for name in ("console", "markup", "progress", "table")),
+    "encodings.idna",
+]
 
 
 class ForkServer:
@@ -108,12 +117,31 @@ def _import_everything():
 
     gc.disable()
     modules = pkgutil.walk_packages(pipeline.__path__, "pipeline.", onerror=lambda name: None)
-    for name in [*(module.name for module in modules), "agents.wiring"]:
+    for name in [*(module.name for module in modules), "agents.wiring", *_IMPORTED_LATE]:
         if not name.startswith(("pipeline.__main__", "pipeline.demo")):
             with suppress(Exception):  # a command that needs the module will meet the error itself
                 importlib.import_module(name)
+    with suppress(Exception):
+        _fill_caches()
     gc.freeze()  # else each fork's collector would copy every page
     gc.enable()
+
+
+def _fill_caches():
+    """What libraries work out on first use, whatever the config and the environment."""
+    from faust import stores, transport, web
+
+    from pipeline.common.section import Section
+
+    sections = [Section]
+    for section in sections:
+        sections += section.__subclasses__()
+        section.model_rebuild()
+    inspect.getmodule(
+        compile("", "<none>", "exec")
+    )  # each of Faust's decorators asks; it looks at every module
+    for drivers in (stores, transport.drivers, web.drivers, web.cache.backends):
+        drivers.by_name.__self__._maybe_finalize()
 
 
 def _serve(requests):
