@@ -37,7 +37,9 @@ def jars(profile: str) -> Path:
     return cache / profile
 
 
-def java(main_class: str, *arguments: str | Path, full_speed: bool = False) -> list[str | Path]:
+def java(
+    main_class: str, *arguments: str | Path, full_speed: bool = False, profile: str = "kafka"
+) -> list[str | Path]:
     return [
         _require("java", "Java 17 or newer"),
         *(_FULL_SPEED if full_speed else _QUICK_START),
@@ -46,7 +48,7 @@ def java(main_class: str, *arguments: str | Path, full_speed: bool = False) -> l
         "-Duser.timezone=UTC",  # Debezium spells a tstzrange in it
         f"-Dlog4j2.configurationFile={_LOGGING}",
         "-cp",
-        jars("kafka") / "*",
+        jars(profile) / "*",
         main_class,
         *arguments,
     ]

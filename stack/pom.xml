@@ -10,10 +10,11 @@
   <properties>
     <kafka.version>4.3.0</kafka.version>
     <debezium.version>3.6.3.Final</debezium.version>
+    <debezium.others.version>3.6.1.Final</debezium.others.version>
     <log4j.version>2.25.4</log4j.version>
   </properties>
 
-  <!-- Two profiles, because Connect loads a connector apart from its own class path. -->
+  <!-- A profile for each program and plugin, because Connect loads a connector apart from its own class path. -->
   <profiles>
     <profile>
       <id>kafka</id>
@@ -62,6 +63,98 @@
           <groupId>io.debezium</groupId>
           <artifactId>debezium-connector-postgres</artifactId>
           <version>${debezium.version}</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>debezium-2.7</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-connector-postgres</artifactId>
+          <version>2.7.4.Final</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>debezium-mysql</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-connector-mysql</artifactId>
+          <version>${debezium.others.version}</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>debezium-oracle</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.debezium</groupId>
+          <artifactId>debezium-connector-oracle</artifactId>
+          <version>${debezium.others.version}</version>
+          <exclusions>
+            <exclusion>
+              <groupId>org.infinispan</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+            <exclusion>
+              <groupId>org.infinispan.protostream</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+            <exclusion>
+              <groupId>org.ehcache</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>apicurio-converter</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.apicurio</groupId>
+          <artifactId>apicurio-registry-utils-converter</artifactId>
+          <version>2.6.13.Final</version>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>apicurio</id>
+      <dependencies>
+        <dependency>
+          <groupId>io.apicurio</groupId>
+          <artifactId>apicurio-registry-app</artifactId>
+          <version>2.3.1.Final</version>
+          <type>tar.gz</type>
+          <classifier>all</classifier>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
+      </dependencies>
+    </profile>
+    <profile>
+      <id>zookeeper</id>
+      <dependencies>
+        <dependency>
+          <groupId>org.apache.zookeeper</groupId>
+          <artifactId>zookeeper</artifactId>
+          <version>3.9.6</version>
+        </dependency>
+        <dependency>
+          <groupId>io.dropwizard.metrics</groupId>
+          <artifactId>metrics-core</artifactId>
+          <version>4.1.12.1</version>
+        </dependency>
+        <dependency>
+          <groupId>org.xerial.snappy</groupId>
+          <artifactId>snappy-java</artifactId>
+          <version>1.1.10.5</version>
         </dependency>
       </dependencies>
     </profile>
