@@ -1,4 +1,4 @@
-"""Confluent-framed Avro: a zero byte, a schema id, and the record."""
+"""Framed Avro: the id of a schema in the registry, and the record."""
 
 import io
 import json
@@ -13,25 +13,27 @@ import fastavro
 
 from pipeline.errors import Unusable
 from pipeline.events.avro_envelope import envelope_reader
+from pipeline.events.avro_references import PRIMITIVES
 from pipeline.events.envelope import Schema
+from pipeline.events.framing import SchemaId, frame_of, schema_id
 from pipeline.events.kinds import describes_envelope
 from pipeline.types.wire import avro_branch, from_avro
 
-_HEADER = 5
+_HEADER = 5  # the usual length of a frame
 _MOST_MISSES = 10_000
-_PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 
 
 class SchemaSource(Protocol):
     url: str
 
-    def schema(self, schema_id: int) -> str | None: ...
+    def schema(self, schema_id: SchemaId) -> str | None: ...
 
 
 class Writer:
     """One writer schema, ready to read with."""
 
     def __init__(self, text: str, header: bytes = b"") -> None:
+        self._start = len(header) or _HEADER
         named: dict[str, Any] = {}
         given = json.loads(text)
         parsed = fastavro.parse_schema(given, named)
@@ -44,7 +46,7 @@ class Writer:
         self._envelope = reader = None
         if enveloped:
             reader = lru_cache(maxsize=32)(
-                partial(envelope_reader, avro_branch(self._plain, plain_named), plain_named, _HEADER)
+                partial(envelope_reader, avro_branch(self._plain, plain_named), plain_named, self._start)
             )
             self._envelope = reader(True)
         columns = (fields["after"] if enveloped else top).get("fields", ())
@@ -59,7 +61,7 @@ class Writer:
         if envelopes and self._envelope:
             return self._envelope(data)
         stream = io.BytesIO(data)
-        stream.seek(_HEADER)
+        stream.seek(self._start)
         record: Any = fastavro.schemaless_reader(stream, self._plain)
         if stream.tell() != len(data):
             raise ValueError("written with another schema")
@@ -79,7 +81,9 @@ class Writers:
         self._batch = _Batch()
 
     def of(self, data: bytes) -> Writer:
-        return self._known.get(data[:_HEADER]) or self._fetch_once(data[:_HEADER])
+        if usual := self._known.get(data[:_HEADER]):
+            return usual
+        return self._known.get(header := frame_of(data)) or self._fetch_once(header)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -106,11 +110,10 @@ class Writers:
             raise
 
     def _fetch(self, header: bytes) -> Writer:
-        if len(header) < _HEADER or header[1] > 127:
-            raise Unusable("malformed")
+        wanted = schema_id(header)
         if not self._registry.url:
-            raise Unusable("avro_without_registry")
-        text = self._registry.schema(int.from_bytes(header))
+            raise Unusable("malformed" if header[0] else "avro_without_registry")
+        text = self._registry.schema(wanted)
         if text is None:
             raise Unusable("unknown_schema")
         try:
@@ -126,7 +129,7 @@ def _without_annotations(schema: Any) -> Any:
         return [_without_annotations(branch) for branch in schema]
     if not isinstance(schema, dict):
         return schema
-    if schema["type"] in _PRIMITIVES:
+    if schema["type"] in PRIMITIVES:
         return schema["type"]
     plain = {name: value for name, value in schema.items() if name != "logicalType"}
     if "fields" in plain:

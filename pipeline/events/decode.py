@@ -46,7 +46,7 @@ class Decoder:
         if len(data) > self._max_bytes:
             raise Unusable("too_large")
         try:
-            if not data[0]:
+            if data[0] < 2:
                 writer = self._writers.of(data)
                 return writer.read(data, self._envelopes), writer.schema
             if data.startswith(self._opening) and data.endswith(b"}"):

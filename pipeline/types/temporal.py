@@ -1,7 +1,7 @@
 """Reads dates, times and intervals. Dates beyond the server's range become its first or last one."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from typing import Any
@@ -22,9 +22,21 @@ _INFINITE_COUNT = 9_223_372_036_800_000  # milliseconds; Debezium's infinite tim
 _TOO_LATE = re.compile(r"\+?\d{5,}-\d\d-\d\d.*")
 _TOO_EARLY = re.compile(r"(-\d{4,}|0000)-\d\d-\d\d.*")
 _BELOW_MICROSECONDS = re.compile(r"\.\d{6}0*[1-9]")
+_NANOSECONDS = re.compile(r"(?<=\.\d{6})\d{1,3}(?!\d)")
 _INTERVAL = re.compile(r"P(-?\d+)Y(-?\d+)M(-?\d+)DT(-?\d+)H(-?\d+)M(-?\d+(?:\.\d+)?)S")
 _MONTH = 2_629_800 * 10**6  # 30.4375 days, as Debezium counts a month
 _INTERVAL_UNITS = (12 * _MONTH, _MONTH, _DAY, 3600 * 10**6, 60 * 10**6, 10**6)
+
+
+class NanoMoment(datetime):
+    """A timestamp with three more digits than Python's."""
+
+    nanosecond = 0
+
+    def isoformat(self, sep: str = "T", timespec: str = "auto") -> str:
+        if not self.nanosecond:
+            return super().isoformat(sep, timespec)
+        return super().isoformat(sep, "microseconds").replace("+", f"{self.nanosecond:03}+")
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,20 @@ class Calendar:
         moment = datetime.fromisoformat(_exact(value))
         return self._clamped((moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH) // _MICROSECOND)
 
+    def nano_timestamp(self, value: Any, nanoseconds: int | None) -> NanoMoment:
+        """It is never moved. Nanoseconds reach only from 1677 to 2262, so ordinary dates lie beyond them."""
+        rest = 0
+        if type(value) is int and nanoseconds == 1:
+            (value, rest), nanoseconds = divmod(value, 1000), 1000
+        elif type(value) is str and (digits := _NANOSECONDS.search(value)):
+            value, rest = value[: digits.start()] + value[digits.end() :], int(digits[0].ljust(3, "0"))
+        moment = replace(self, strict=True).timestamp(value, nanoseconds)
+        if not -(2**63) <= (moment - _EPOCH) // _MICROSECOND * 1000 + rest < 2**63:
+            raise OverflowError
+        finer = NanoMoment.combine(moment, moment.timetz())
+        finer.nanosecond = rest
+        return finer
+
     def date(self, value: Any) -> date:
         moment = self.timestamp(*_as_timestamp(value))
         if moment.time() != time.min and moment != self.last:
@@ -74,6 +100,11 @@ class Calendar:
         if self.strict:
             raise OverflowError
         return nearest
+
+
+def nanosecond_text(moment: datetime) -> str:
+    """As ClickHouse prints a DateTime64(9) in UTC."""
+    return f"{moment:%Y-%m-%d %H:%M:%S.%f}{getattr(moment, 'nanosecond', 0):03}"
 
 
 def is_infinite(value: Any, family: str, nanoseconds: int | None) -> bool:

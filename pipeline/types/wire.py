@@ -78,6 +78,7 @@ class Wire:
     precision: int | None = None
     scale: int = 0
     array: bool = False
+    unsigned: bool = False  # an int64 whose upper half arrives as negative numbers
 
     @property
     def nanoseconds(self) -> int | None:
