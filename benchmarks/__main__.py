@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import first_load, queries, report, steady, throughput
+from benchmarks import first_load, queries, real_tables, report, steady, throughput, trickle
 from benchmarks.rig import Rig
 from pipeline.clickhouse.server import Server
 from pipeline.config.settings import ClickHouseSettings
@@ -27,22 +27,28 @@ _ENGINE_XML = "<kafka><consumer><fetch_queue_backoff_ms>10</fetch_queue_backoff_
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help="race, large, toast, latency, source, idle, queries, load; default all"
+        "parts",
+        nargs="*",
+        help="race, real, trickle, large, latency, source, idle, queries, load; default all",
     )
     parser.add_argument("--events", type=int, default=2_000_000)
     parser.add_argument("--rows", type=int, default=5_000_000, help="of the table that `load` copies")
+    parser.add_argument("--tables", type=int, default=300, help="of `trickle`")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="contenders whose name contains this; | separates several")
     parser.add_argument("--against", default="", help="a git revision to race beside this checkout")
-    parser.add_argument("--seconds", type=int, default=600, help="of the latency run")
+    parser.add_argument(
+        "--seconds", type=int, default=600, help="of `latency`; each run of `trickle` takes at most 30"
+    )
     parser.add_argument(
         "--out", type=Path, default=Path("benchmarks/out"), help="results of other parts are kept"
     )
     given = parser.parse_args()
     parts: dict[str, Callable[[Rig], object]] = {
         "race": lambda rig: throughput.race(rig, given.events, given.rounds, given.only, given.against),
+        "real": lambda rig: real_tables.race(rig, given.events, given.rounds, given.only, given.against),
+        "trickle": lambda rig: trickle.many_tables(rig, given.tables, min(given.seconds, 30)),
         "large": lambda rig: [throughput.large_events(rig, count) for count in (300, 1500)],
-        "toast": lambda rig: throughput.unchanged_values(rig, 100_000),
         "latency": lambda rig: steady.from_kafka(rig, given.seconds),
         "source": lambda rig: steady.from_postgres(rig, 30),
         "idle": lambda rig: steady.idle(rig, 20),

@@ -3,11 +3,7 @@ CREATE DATABASE $db;
 
 CREATE TABLE $db.stored
 (
-    id Int64,
-    email Nullable(String),
-    full_name Nullable(String),
-    status Nullable(String),
-    updated_at Nullable(DateTime64(6, 'UTC')),
+    $columns,
     version UInt64,
     deleted UInt8
 )

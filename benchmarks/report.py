@@ -5,16 +5,17 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import first_load
+from benchmarks import first_load, real_tables
 from benchmarks.throughput import CEILING, FIFTY, OBVIOUS, TENTH, USUAL_ENGINE, engine, ours
 
 Results = dict[str, Any]
 
 
 def markdown(results: Results) -> str:
-    lines = [results["machine"], ""]
-    if race := results.get("race"):
+    lines = [results["machine"]]
+    for race in filter(None, map(results.get, ("race", "real"))):
         lines += [
+            "",
             "| Contender | Events/s (lowest to highest) | CPU s per million | Peak MB |",
             "|---|---|---|---|",
         ]
@@ -31,8 +32,9 @@ def markdown(results: Results) -> str:
             lines.append(
                 f"| {name} | {runs[0]['rows']:,} | {round(rate, -2):,.0f} | {cpu:.1f} | {peak:,.0f} |"
             )
+    targets = *_targets(results), *_real_targets(results), *_load_targets(results.get("load", {}))
     lines += ["", "| Measure | Target | Measured | |", "|---|---|---|---|"]
-    for measure, target, figure, met in (*_targets(results), *_load_targets(results.get("load", {}))):
+    for measure, target, figure, met in targets:
         lines.append(
             f"| {measure} | {target} | {figure} | {'' if met is None else 'met' if met else '**missed**'} |"
         )
@@ -84,11 +86,8 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
             f"{peak:.0f} MB; {sizes} MB for 0.3 and 1.5 GB of 1 MB events",
             peak < 400,
         )
-    if run := results.get("toast"):
-        figure = f"{run['peak_mb']:.0f} MB, at {round(run['events_per_second'], -2):,.0f} events/s"
-        yield "Peak memory with unchanged 4 kB values", "under 400 MB", figure, run["peak_mb"] < 400
     for part, measure, target in (
-        ("latency", "Kafka append to visible", 0.5),
+        ("latency", "Kafka append to visible", 0.25),
         ("source", "Postgres commit to visible", 1),
     ):
         if run := results.get(part):
@@ -118,6 +117,31 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
                 f"{view / plain:.1f}x ({view:.2f} s against {plain:.2f} s); bare `FINAL` {final / plain:.1f}x"
             )
             yield measure, "report", figure, None
+
+
+def _real_targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
+    race = results.get("race", {}) | results.get("real", {})
+    rates = {name: median(run["events_per_second"] for run in runs) for name, runs in race.items()}
+    engines = real_tables.WITH_SCHEMA, real_tables.WIDE, real_tables.WIDE_WITH_SCHEMA
+    for name, other, target in (
+        *((name, real_tables.rival(name), 1.25) for name in engines),
+        (real_tables.ODD, real_tables.CLEAN, 0.8),
+        (real_tables.LARGE_VALUES, real_tables.CLEAN, 0.33),
+        *((name.partition(", at ")[0], name, 1.0) for name in rates if ", at " in name),
+    ):
+        if name in rates and other in rates:
+            ratio = rates[name] / rates[other]
+            yield f"{name}, against: {other}", f"at least {target}x", f"{ratio:.2f}x", ratio >= target
+    if runs := race.get(real_tables.LARGE_VALUES):
+        peak = max(run["peak_mb"] for run in runs)
+        yield "Peak memory with unchanged 4 kB values", "under 400 MB", f"{peak:.0f} MB", peak < 400
+    for run in results.get("trickle", ()):
+        measure = f"{run['tables']} tables, each changed every {run['gap']} s"
+        figure = (
+            f"p99 {run['p99']:.2f} s, median {run['p50']:.2f} s, over {run['seconds']:.0f} s; "
+            f"{run['worker_cores']:.2f} cores for the worker and {run['clickhouse_cores']:.2f} for ClickHouse"
+        )
+        yield measure, "p99 under 2 s", figure, run["p99"] < 2
 
 
 def _load_targets(loads: Results) -> Iterator[tuple[str, str, str, bool | None]]:

@@ -4,7 +4,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ import tomlkit
 import urllib3
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
-from benchmarks.topics import CHECKSUM, PARTITIONS, SECRET, Filled
+from benchmarks.topics import PARTITIONS, SECRET, Filled
 from pipeline.clickhouse.server import Server
 from pipeline.demo.embedded.clickhouse import EmbeddedClickHouse
 from pipeline.demo.embedded.processes import Child, free_port
@@ -67,7 +67,7 @@ class Turn:
         self.listening[worker] = address
         return worker
 
-    def write_config(self, topics: dict[str, str], **more: Any) -> Path:
+    def write_config(self, topics: dict[str, str], columns: Mapping[str, Any] = COLUMNS, **more: Any) -> Path:
         """With default settings."""
         config = {
             "kafka": {"brokers": self.rig.kafka.brokers, "group": self.name},
@@ -75,7 +75,7 @@ class Turn:
             "clickhouse": {"url": self.rig.clickhouse.url, "database": self.name},
             "privacy": {"secret": SECRET},
             "tables": {
-                table: {"topic": topic, "key": ["id"], "columns": COLUMNS} for table, topic in topics.items()
+                table: {"topic": topic, "key": ["id"], "columns": columns} for table, topic in topics.items()
             },
         }
         file = self.rig.folder / f"{uuid.uuid4().hex}.toml"
@@ -152,7 +152,7 @@ class Rig:
                 peak = max(peak, *map(peak_bytes, own)) if own else max(peak, server.memory_info().rss)
             cpu = cpu_seconds(server) - cpu_before + sum(map(cpu_seconds, own))
             for table, filled in tables.items() if stores else ():
-                (found,) = self.server.query(f"SELECT {CHECKSUM} FROM {turn.name}.{table}")
+                (found,) = self.server.query(f"SELECT {filled.summed} FROM {turn.name}.{table}")
                 if tuple(found.values()) != filled.checksum:
                     raise RuntimeError(
                         f"{table} is wrong: {tuple(found.values())}, and not {filled.checksum}."

@@ -2,22 +2,21 @@
 
 import json
 from collections import defaultdict
+from collections.abc import Mapping
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
-from random import Random
 from string import Template
 from typing import Any
 
 from benchmarks.rig import Contender, Measured, Rig, Turn
-from benchmarks.topics import PARTITIONS, SECRET, Filled, checksum, fill, new_producer, send
+from benchmarks.topics import PARTITIONS, SECRET, Filled, Filler, checksum, fill, hashed, new_producer, send
 from pipeline.clickhouse.sql import literal
 from pipeline.demo.sample.converters import Format
 from pipeline.demo.sample.simulator import Simulator
 from stack.server import wait_for
-from tests.support.events import UNCHANGED, customer, event
 from tests.support.releases import unpack
 
 OBVIOUS, CEILING = "The obvious Faust agent", "confluent-kafka, doing nothing"
@@ -25,6 +24,21 @@ TENTH, FIFTY = "brew-cdc, JSON, a tenth of the events", "brew-cdc, JSON, 50 tabl
 SKETCH = "Bare Python, with no guarantees"
 USUAL_ENGINE = "Kafka engine as documented, 1 consumer"
 FORMATS: dict[Format, str] = {"json": "JSON", "json-schema": "JSON with schema", "avro": "Avro"}
+_TEXTS = "email Nullable(String), full_name Nullable(String), status Nullable(String)"
+# For the templates of the engine's table and view.
+NARROW = {
+    "columns": f"id Int64, {_TEXTS}, updated_at Nullable(DateTime64(6, 'UTC'))",
+    "row": f"Tuple(id Int64, {_TEXTS}, updated_at Nullable(String))",
+    "values": (
+        "if(deleted, event.before.id, event.after.id) AS id, "
+        f"{hashed('lower(trimBoth(event.after.email))')} AS email, "
+        f"{hashed('event.after.full_name')} AS full_name, event.after.status AS status, "
+        "toDateTime64OrNull(substring(event.after.updated_at, 1, 26), 6, 'UTC') AS updated_at"
+    ),
+}
+
+Entries = dict[str, tuple[Contender, dict[str, str]]]  # by name: a contender, and each table's topic
+Runs = dict[str, list[dict[str, float]]]
 
 
 def ours(workers: int, event_format: Format = "json") -> str:
@@ -40,19 +54,23 @@ def brew_cdc(turn: Turn, topics: dict[str, str], workers: int = 1) -> None:
         turn.start_worker(topics)
 
 
-def kafka_engine(turn: Turn, topics: dict[str, str], consumers: int, file: str = "kafka_engine.sql") -> None:
+def kafka_engine(
+    turn: Turn,
+    topics: dict[str, str],
+    consumers: int,
+    file: str = "kafka_engine.sql",
+    event_format: Format = "json",
+    table: Mapping[str, str] = NARROW,
+) -> None:
     settings = (
         f"kafka_broker_list = '{turn.rig.kafka.brokers}', kafka_topic_list = '{topics['customers']}', "
         f"kafka_group_name = '{turn.name}', kafka_num_consumers = {consumers}, kafka_thread_per_consumer = 1, "
         "kafka_max_block_size = 262144, kafka_poll_max_batch_size = 65536, kafka_poll_timeout_ms = 50, "
         "kafka_flush_interval_ms = 3000, kafka_consumer_reschedule_ms = 10"
     )
-    texts = ", ".join(f"{name} Nullable(String)" for name in ("email", "full_name", "status", "updated_at"))
-    key = SECRET.encode().ljust(64, b"\0")
-    inner, outer = (f"unhex('{bytes(byte ^ pad for byte in key).hex()}')" for pad in (0x36, 0x5C))
-    names = {"row": f"Tuple(id Int64, {texts})", "secret": literal(SECRET), "inner": inner, "outer": outer}
-    _run_file(turn, "plain_table.sql")
-    _run_file(turn, file, settings=settings, **names)
+    payload = """substring(raw, position(raw, ',"payload":') + 11, -1)""" if event_format != "json" else "raw"
+    _run_file(turn, "plain_table.sql", **table)
+    _run_file(turn, file, settings=settings, secret=literal(SECRET), payload=payload, **table)
 
 
 def obvious_agent(turn: Turn, topics: dict[str, str]) -> None:
@@ -87,24 +105,18 @@ def ceiling(turn: Turn, topics: dict[str, str]) -> None:
     turn.start("-m", "benchmarks.ceiling", turn.rig.kafka.brokers, topics["customers"], turn.name)
 
 
-def fill_all(rig: Rig, wanted: dict[str, tuple[Format, int]]) -> dict[str, Filled]:
-    for topic in wanted:
+def fill_all(rig: Rig, fillers: dict[str, Filler]) -> dict[str, Filled]:
+    for topic in fillers:
         rig.kafka.create_topic(topic, PARTITIONS)
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        jobs = {topic: pool.submit(fill, rig.kafka.brokers, topic, *what) for topic, what in wanted.items()}
+        jobs = {topic: pool.submit(filler, rig.kafka.brokers, topic) for topic, filler in fillers.items()}
         return {topic: job.result() for topic, job in jobs.items()}
 
 
-def race(
-    rig: Rig, events: int, rounds: int, only: str = "", against: str = ""
-) -> dict[str, list[dict[str, float]]]:
-    """Each round gives every contender a turn. `only` keeps those whose name contains one of its |-parts.
-
-    With a git revision `against`, each turn of brew-cdc is followed by the same turn of that revision.
-    """
+def race(rig: Rig, events: int, rounds: int, only: str = "", against: str = "") -> Runs:
     fifty = {f"t{number}": f"t{number}" for number in range(50)}
     whole, tenth = {"customers": "json"}, {"customers": "tenth"}
-    entries: dict[str, tuple[Contender, dict[str, str]]] = {
+    entries: Entries = {
         # Those that are compared run next to each other, since a shared machine's speed drifts.
         USUAL_ENGINE: (partial(kafka_engine, consumers=1, file="kafka_engine_usual.sql"), whole),
         engine(1): (partial(kafka_engine, consumers=1), whole),
@@ -123,15 +135,24 @@ def race(
         OBVIOUS: (obvious_agent, tenth),  # the whole topic would take it as long as all the others together
         CEILING: (ceiling, whole),
     }
-    entries = {
-        name: entry for name, entry in entries.items() if any(part in name for part in only.split("|"))
-    }
     sizes: dict[str, tuple[Format, int]] = {f: (f, events) for f in reversed(FORMATS)}
     sizes["tenth"] = "json", events // 10
     sizes.update(dict.fromkeys(fifty, ("json", events // 50)))
+    fillers: dict[str, Filler] = {t: partial(fill, event_format=f, events=n) for t, (f, n) in sizes.items()}
+    return take_turns(rig, entries, fillers, rounds, only, against)
+
+
+def take_turns(
+    rig: Rig, entries: Entries, fillers: dict[str, Filler], rounds: int, only: str, against: str
+) -> Runs:
+    """Each round gives every contender a turn. `only` keeps those whose name contains one of its |-parts.
+
+    With a git revision `against`, each turn of brew-cdc is followed by the same turn of that revision.
+    """
+    entries = {name: each for name, each in entries.items() if any(part in name for part in only.split("|"))}
     needed = {topic for _, tables in entries.values() for topic in tables.values()}
-    filled = fill_all(rig, {topic: size for topic, size in sizes.items() if topic in needed})
-    results: dict[str, list[dict[str, float]]] = defaultdict(list)
+    filled = fill_all(rig, {topic: filler for topic, filler in fillers.items() if topic in needed})
+    results: Runs = defaultdict(list)
     revisions = {"": None} | (
         {f", at {against}": unpack(against, rig.folder / "revision")} if against else {}
     )
@@ -182,22 +203,6 @@ def large_events(rig: Rig, count: int) -> dict[str, float]:
     return _noted(f"{count} events of 1 MB", rig.drain(brew_cdc, {"customers": filled}))
 
 
-def unchanged_values(rig: Rig, keys: int) -> dict[str, float]:
-    """Each row is made with a status of 4 kB, and then has two updates that do not send it again."""
-    rig.kafka.create_topic("unchanged", PARTITIONS)
-    producer = new_producer(rig.kafka.brokers)
-
-    def row(id: int) -> dict[str, Any]:
-        return customer(id, Random(id).randbytes(2000).hex())
-
-    sent = send(producer, "unchanged", (event("c", row(id)) for id in range(keys)))
-    for _ in range(2):
-        sent += send(producer, "unchanged", (event("u", customer(id, UNCHANGED)) for id in range(keys)))
-    producer.flush()
-    filled = Filled("unchanged", sent, checksum(map(row, range(keys))))
-    return _noted(f"{keys} rows with unchanged values", rig.drain(brew_cdc, {"customers": filled}))
-
-
 def _some_rows() -> Any:
     source = Simulator(outbox=False)
     list(source.snapshot(10_000))
@@ -206,7 +211,7 @@ def _some_rows() -> Any:
 
 def _run_file(turn: Turn, file: str, **names: object) -> None:
     for statement in (Path(__file__).parent / file).read_text().split(";\n")[:-1]:
-        turn.rig.server.execute(Template(statement).substitute(db=turn.name, **names))
+        turn.rig.server.execute(Template(statement).substitute(NARROW, db=turn.name, **names))
 
 
 def _noted(name: str, measured: Measured) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import hmac
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,13 +15,20 @@ SECRET = "the-benchmark's-secret-0123456789"
 PARTITIONS = 4
 
 # Over a table or view of the five columns. It must give what `checksum` gives.
-CHECKSUM = "count(), sum(CRC32(concatWithSeparator('|', toString(id), email, full_name, status, toString(updated_at))))"
+CHECKSUM = (
+    "count(), sum(CRC32(concatWithSeparator('|', toString(id), email, full_name, "
+    "ifNull(status, ''), toString(updated_at))))"
+)
 
 
 class Filled(NamedTuple):
     topic: str
     events: int
     checksum: tuple[int, int]
+    summed: str = CHECKSUM  # the SQL that must give it
+
+
+Filler = Callable[[str, str], Filled]  # takes the brokers and the topic
 
 
 def new_producer(brokers: str, linger_ms: int = 50) -> Producer:
@@ -55,6 +62,13 @@ def fill(brokers: str, topic: str, event_format: Format, events: int) -> Filled:
 
 def pseudonym(text: str) -> str:
     return hmac.digest(SECRET.encode(), text.encode(), "sha256").hex()[:32]
+
+
+def hashed(text: str) -> str:
+    """A pseudonym in SQL. Spelled out with its two pads, it takes a fifth of the time of the function HMAC."""
+    key = SECRET.encode().ljust(64, b"\0")
+    inner, outer = (f"unhex('{bytes(byte ^ pad for byte in key).hex()}')" for pad in (0x36, 0x5C))
+    return f"lower(hex(substring(SHA256({outer} || SHA256({inner} || {text})), 1, 16)))"
 
 
 def checksum(rows: Iterable[Any]) -> tuple[int, int]:
