@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.clickhouse import catalog, suppressed, tables, views
+from pipeline.clickhouse.design_change import admitted
 from pipeline.clickhouse.fence import Fact, fence
 from pipeline.clickhouse.history import drop_history
 from pipeline.clickhouse.inventory import Inventory
@@ -80,6 +81,8 @@ class Target:
         sent = self._transport_types() | _SENT
         stored = {column.physical: identifier(column.physical) for column in self.layout.columns}
         stored |= {"_version": _PACKED, "_deleted": "_deleted", "_lsn": "_lsn"}
+        if self.layout.design.synced_at and not suffix:
+            stored["_synced_at"] = "now64(6)"
         if suffix == tables.HISTORY:
             sent, stored = sent | _SENT_FOR_HISTORY, stored | _FOR_HISTORY
         elif suffix == tables.MOVED:
@@ -194,7 +197,9 @@ class Target:
 
     def _transport_types(self) -> dict[str, str]:
         return {
-            name: kind.replace("UUID", "String").replace("Time64(6)", "String")
+            name: kind.replace("UUID", "String")
+            .replace("Time64(6)", "String")
+            .replace("DateTime64(9, 'UTC')", "String")
             for name, kind in self.layout.clickhouse_types().items()
         }
 
@@ -233,6 +238,8 @@ def open_target(
         if stored is None and (shadow or not create):
             raise Halt("not-stored", f"ClickHouse has no such table for {name}.", "Run `brew-cdc run` first.")
         layout = configured(stored or new_layout(name, table), table, fingerprint(pseudonym))
+        if create:
+            layout = admitted(server, config, stored, layout)
         history = layout.history
         if create and stored and stored.history_switches and not stored.history:
             drop_history(server, stored, config.tables)

@@ -13,6 +13,7 @@ from pipeline.privacy.pseudonyms import KeyedHash
 from pipeline.rows.arrow import OWN_FIELDS, equally_long, numbers, repeated, row_schema, rows_of
 from pipeline.rows.column import ColumnPlan
 from pipeline.rows.evolution import Shape
+from pipeline.rows.fit import note_misfits
 from pipeline.rows.layout import Layout, rule_of
 from pipeline.rows.suppression import Check, Entry, Suppression, normal_form
 from pipeline.types.temporal import Calendar
@@ -117,6 +118,7 @@ class Plan:
             for name, plan in self.columns.items()
             if plan.column.physical not in arrays
         }
+        note_misfits(self._policy.layout, arrays, unknown, outcome.failures)
         if unknown:
             arrays["_unknown"] = pa.array(list(map(unknown.get, indexes)), pa.list_(pa.string()))
         rows = rows_of(self._schema, len(indexes), arrays)

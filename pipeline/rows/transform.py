@@ -25,6 +25,7 @@ from pipeline.privacy.pseudonyms import fingerprint
 from pipeline.rows.arrow import tuples
 from pipeline.rows.evolution import Shape, hints_at_new_type, learned, refuse_lookalike
 from pipeline.rows.fast_path import FastPath
+from pipeline.rows.fit import Misfit, was_replaced
 from pipeline.rows.layout import Layout, incompatible
 from pipeline.rows.plan import Outcome, Plan, Policy
 from pipeline.rows.result import Result
@@ -235,7 +236,9 @@ class Transformer:
         if outcome.failures and plan.shape.schema is None:
             self._refuse_new_type(plan, changes, outcome)
         for index, failure in outcome.failures.items():
-            if changes[index].op != NEW_KEY:
+            if was_replaced(self._policy.layout, partition, changes[index].offset, failure):
+                result.skipped["replaced"] += changes[index].op != NEW_KEY
+            elif changes[index].op != NEW_KEY:
                 result.unusable[changes[index].offset] = failure
         if outcome.forgotten:
             result.skipped["forgotten"] += sum(changes[index].op != NEW_KEY for index in outcome.forgotten)
@@ -257,6 +260,8 @@ class Transformer:
         """With no schema, only values show a change of type. A later value of the old type shows a stray."""
         last_good: dict[str, int] = {}
         for index, failure in sorted(outcome.failures.items()):
+            if isinstance(failure, Misfit):  # its value was of the right type
+                continue
             name = failure.column
             source_field, source = plan.shape.stored[name], plan.columns[name].source
             if seen := hints_at_new_type(changes[index].row[source_field], source):
