@@ -21,6 +21,8 @@ from pipeline.types.values import as_text
 if TYPE_CHECKING:
     from pipeline.rows.layout import Layout
 
+BAD_DESIGN = "bad-design"
+
 
 class Design(Struct, frozen=True, omit_defaults=True):
     # Expressions over the view's columns. An index is "expression TYPE … GRANULARITY n", by its name.
@@ -75,7 +77,7 @@ def lacked(layout: "Layout", table: TableSettings) -> dict[str, str]:
 
 
 def bad_design(table: str, setting: str, cause: str, cure: str = "Correct it in the config.") -> Halt:
-    return Halt("bad-design", f"tables.{table}.{setting}: {cause}.", cure)
+    return Halt(BAD_DESIGN, f"tables.{table}.{setting}: {cause}.", cure)
 
 
 def _not_null(layout: "Layout", table: TableSettings) -> dict[str, str]:

@@ -1,6 +1,5 @@
 """Follows a table's columns and its key. A rule belongs to a column's number, and not to its name."""
 
-import shlex
 from collections.abc import Set
 from typing import Any
 
@@ -13,16 +12,12 @@ from pipeline.source.catalog import Relation
 from pipeline.source.fingerprint import Column, Fingerprint
 from pipeline.tools.init import renames
 from pipeline.tools.sync.changes import Drift, Mend
+from pipeline.tools.sync.design import by_hand as by_hand
+from pipeline.tools.sync.design import follow_design
 from pipeline.tools.sync.survey import Survey
 from pipeline.types.postgres import PgType, widen
 
 _DROPPED = str(Drop())
-
-
-def by_hand(name: str) -> str:
-    return (
-        f"edit tables.{name} to fit Postgres, and run `brew-cdc rebuild {shlex.quote(name)} --from-postgres`."
-    )
 
 
 class Columns:
@@ -51,6 +46,7 @@ class Columns:
         self._follow_earlier_names()
         self._follow_key()
         self._follow_ties()
+        follow_design(self._name, self._table, self._drift, self._dropped())
         if lost := sorted(self._meaningless & self._survey.forgotten_by[self._name]):
             self._drift.cures.append(
                 f"Its forgotten rows are known by {', '.join(lost)}, so a load would bring them back. Delete "
@@ -144,6 +140,15 @@ class Columns:
             if not table.history:
                 self._drift.note(f"the column {name} was dropped", Mend.RELOAD)
 
+    def _dropped(self) -> list[str]:
+        """The entries that had a column, and have none now."""
+        had = self._old_entries.values() if self._before else self._table.columns
+        return [
+            e
+            for e in self._table.columns
+            if e in self._edit.removed or (e in had and e not in self._entries.values())
+        ]
+
     def _follow(self, column: Column) -> None:
         name, drift, old = column.name, self._drift, self._old.get(column.number)
         entry, source = self._entries.get(name), self._relation.columns[name]
@@ -167,6 +172,19 @@ class Columns:
         if old and old.labels.items() - column.labels.items() and old.type == column.type:
             drift.note(f"a label of the enum in the column {name} was renamed", Mend.REWRITE)
         self._follow_type(column, old, entry)
+        if entry:
+            self._follow_not_null(name, entry)
+
+    def _follow_not_null(self, name: str, entry: str) -> None:
+        """A NOT NULL that Postgres gains asks for nothing: older events may still hold NULL."""
+        settings, source = self._table.columns[entry], self._relation.columns[name]
+        retyped = self._edit.columns.get(self._renamed(entry), {}).get("type")
+        if settings.not_null and source.not_null and retyped:
+            self._edit.set(self._renamed(entry), type=f"{retyped} not null")
+        elif settings.not_null and not source.not_null:
+            self._drift.note(f"the column {name} may be NULL now")
+            same = source.spelled if source.type == settings.type else str(settings.type)
+            self._edit.set(self._renamed(entry), type=retyped or same)
 
     def _follow_type(self, column: Column, old: Column | None, entry: str | None) -> None:
         source, drift = self._relation.columns[column.name], self._drift
@@ -191,6 +209,8 @@ class Columns:
             drift.unfit[column.name] = self._renamed(entry)
         elif stale:
             self._edit.set(self._renamed(entry), type=source.spelled)
+        if (stale or not declared) and self._table.columns[entry].clickhouse_type:
+            self._edit.set(self._renamed(entry), clickhouse_type=None)  # it was fitted to the old values
         if entry in self._table.key and declared and not (source.type and _same_texts(declared, source.type)):
             self._meaningless |= {entry, *self._table.columns[entry].was}
 

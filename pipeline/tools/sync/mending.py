@@ -10,10 +10,10 @@ from psycopg import sql
 
 from pipeline.clickhouse import catalog, dead_letters, tables, views
 from pipeline.clickhouse.purge import drop_retired
-from pipeline.clickhouse.target import open_target
 from pipeline.common.wording import counted
 from pipeline.errors import Unavailable
 from pipeline.source.fingerprint import Fingerprint, read_fingerprints
+from pipeline.tools import redesign
 from pipeline.tools.rebuild.direct import rebuild_from_postgres
 from pipeline.tools.rebuild.swap import READERS_SECONDS
 from pipeline.tools.sync import drift
@@ -43,9 +43,15 @@ class Mender:
         """Says what it did."""
         self.drop_replaced(wait=False)
         if action != "load":
-            self._refuse_changed(name)
-            target = open_target(self.connections.server, self.edited.survey.config, name)
-            history = target.layout.history
+            if action != "design":
+                self._refuse_changed(name)
+            done = redesign.carry_out(Connections(self.edited.survey.config), name)
+            live = catalog.load(self.connections.server, name).live
+            history = bool(live and live.history)
+            if redesign.taken_now(self.connections.server, name):
+                return self._take_null_rows(name, history)
+            if action == "design":
+                return done
             # More may have happened since the plan was made, such as a new slot.
             if (
                 action == "fill"
@@ -81,6 +87,16 @@ class Mender:
         letters = dead_letters.load(self.connections.server, live) if live else []
         lacking = f", with {counted(len(letters), 'dead letter')}: see `brew-cdc dlq list`"
         return "loaded" + lacking * bool(letters)
+
+    def _take_null_rows(self, name: str, history: bool) -> str:
+        """Postgres has the rows of those dead letters whose events Kafka lacks."""
+        if not history:
+            return self._load(name)
+        letters = redesign.taken_now(self.connections.server, name)
+        done = self._compare(name, history)
+        if live := catalog.load(self.connections.server, name).live:
+            dead_letters.remove(self.connections.server, live, letters)
+        return done
 
     def _refuse_changed(self, name: str) -> None:
         """The rules were fitted to the columns that the plan saw."""

@@ -11,9 +11,10 @@ from pipeline.tools.sync.capture import Work
 from pipeline.tools.sync.changes import Edit
 from pipeline.tools.sync.drift import Inspection
 
-Action = Literal["", "fill", "compare", "load", "drop"]
+Action = Literal["", "design", "fill", "compare", "load", "drop"]
 
 _ACTIONS = {
+    "design": "Make its views anew from the stored rows.",
     "fill": "Add the new columns. If they have values, load it from Postgres.",
     "compare": "Compare it with Postgres, and mend it if it differs.",
     "load": "Load it from Postgres.",
@@ -102,11 +103,16 @@ def edit_words(edit: Edit) -> list[str]:
     for column, settings in edit.columns.items():
         if spelled := settings.get("type"):
             words.append(f"give {column} the type {spelled}")
+        if "clickhouse_type" in settings:
+            words.append(f"take out the clickhouse_type of {column}")
         if "rule" in settings:
             words.append(f"give {column} the rule {settings['rule']['rule']}")
         if "was" in settings and column not in edit.renamed.values():
             words.append(f"take a name that is in use again out of the `was` of {column}")
     for name, value in edit.settings.items():
-        shown = ", ".join(value) if name == "key" else value
-        words.append("make its ties follow their columns" if name == "ties" else f"set {name} to {shown}")
+        if name in ("ties", "indexes", "where"):
+            words.append(f"make its {name} follow their columns")
+        else:
+            shown = ", ".join(value) if isinstance(value, list) else value
+            words.append(f"remove {name}" if value is None else f"set {name} to {shown}")
     return words

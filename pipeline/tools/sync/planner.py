@@ -9,14 +9,17 @@ from functools import partial
 import psycopg
 
 from pipeline.clickhouse import catalog as stored_catalog
+from pipeline.clickhouse import design_change
 from pipeline.clickhouse.conditions import LOADING, open_conditions
 from pipeline.clickhouse.server import Server
 from pipeline.config.load import parse_config
 from pipeline.config.settings import Config
-from pipeline.errors import BadUsage, Halt, Problem
+from pipeline.errors import BadUsage, Fatal, Halt, Problem
 from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
+from pipeline.rows.design import BAD_DESIGN
 from pipeline.rows.layout import configured
 from pipeline.source import catalog, keys
+from pipeline.tools import redesign
 from pipeline.tools.init.draft import Drafter
 from pipeline.tools.init.edits import with_record_keys
 from pipeline.tools.init.init import ConfigFile, find_table
@@ -155,12 +158,36 @@ class Planner:
                 self._judge_copy(config, name, drift, secret, standing.get(name, []))
                 step.changes += drift.words[said:]
             live = self._seen.live(name)
+            redesigned = not drift.cures and self._judge_design(config, name, drift, step)
             action = _action(drift.mend, history=bool(live and live.history))
             self._spare_history(name, drift)
             if action == "load" and live and live.history and not drift.cures:
                 step.notes.append("Its history will begin with the load: the earlier history is lost.")
             step.waits += drift.cures
-            step.action = "" if drift.cures else action
+            step.action = "" if drift.cures else action or ("design" if redesigned else "")
+
+    def _judge_design(self, config: Config, name: str, drift: Drift, step: Step) -> bool:
+        """Says whether its views must be made anew. Any other mend does that too."""
+        live = self._seen.live(name)
+        loaded = live is None or _action(drift.mend, history=live.history) == "load"
+        try:
+            if live is None or loaded:
+                design_change.vet(self._server, None, redesign.wanted(config, name, None))
+                return False
+            layout = redesign.wanted(config, name, live)
+            work = redesign.work_left(self._server, live, layout)
+        except Fatal:
+            raise
+        except Halt as halt:
+            if halt.kind == BAD_DESIGN:
+                step.changes.append(halt.cause.rstrip("."))
+                drift.cures.append(halt.cure)
+            return False
+        step.changes += [work] * bool(work)
+        if design_change.may_lack_rows(self._server, live, layout):
+            step.changes.append("rows that its earlier ttl took may be due again")
+            drift.mend = max(drift.mend, Mend.COMPARE)
+        return bool(work)
 
     def _spare_history(self, name: str, drift: Drift) -> None:
         live = self._seen.live(name)
@@ -187,7 +214,9 @@ class Planner:
             # Another secret or source is more often a mistake than a wish.
             same_table = not baseline or baseline.oid == self._seen.fingerprints[name].oid
             renamed = same_table and live.stream.startswith(f"{config.topic_prefix}.")
-            if halt.kind == "secret-changed" or (halt.kind == "source-changed" and not renamed):
+            if halt.kind == BAD_DESIGN:
+                pass  # `_judge_design` says so
+            elif halt.kind == "secret-changed" or (halt.kind == "source-changed" and not renamed):
                 drift.note(halt.cause.rstrip("."), cure=halt.cure)
             elif drift.words:
                 drift.mend = Mend.RELOAD

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import msgspec
@@ -15,6 +16,7 @@ from pipeline.errors import Halt, Unavailable
 from pipeline.rows.arrow import VERSION, tuples
 from pipeline.source.keys import new_key_cure
 from pipeline.tools.verify.catch_up import CatchUp, Stalled
+from pipeline.tools.verify.hidden import sifted
 from pipeline.tools.verify.report import Difference, Findings
 from pipeline.tools.verify.source import PAGE_ROWS, Page, SourceTable
 from pipeline.tools.verify.stored import StoredTable
@@ -46,7 +48,7 @@ class Comparison:
         self.progress = progress
         self.truncate = (0, 0)  # the last one from before Postgres was read
         self._catch_up = catch_up
-        self._rows = self._forgotten = self._keyless = self._merged = 0
+        self._rows = self._forgotten = self._keyless = self._merged = self._expired = self._outside = 0
 
     def close(self) -> None:
         self.suspects.close()
@@ -60,7 +62,9 @@ class Comparison:
             self.progress("reading ClickHouse", done := done + len(rows), total)
         total = max(done, self.source.estimate())
         for page in self.source.every_row():
-            self.suspects.saw(1, self.digests.keys(page.rows), self.digests.of_rows(page.rows))
+            rows, expired, outside = sifted(self.target, page.rows)
+            self._expired, self._outside = self._expired + expired, self._outside + outside
+            self.suspects.saw(1, self.digests.keys(rows), self.digests.of_rows(rows))
             unusable = [key for key, _ in page.unusable if key]
             self.suspects.saw(1, unusable, [b""] * len(unusable))
             self._rows += page.read
@@ -76,6 +80,7 @@ class Comparison:
     def settle(self, most: int) -> Findings:
         """Lists at most `most` differences."""
         findings = Findings(rows=self._rows, forgotten=self._forgotten, merged=self._merged)
+        findings.expired, findings.outside_where = self._expired, self._outside
         if other_key := self.source.other_key:
             name = self.target.layout.table
             findings.key_differs = (
@@ -106,13 +111,15 @@ class Comparison:
         target = self._open()
         if (target.id, target.layout.columns) != (self.target.id, self.target.layout.columns):
             raise Unavailable("The table was rebuilt, or its columns changed, meanwhile. Run verify again.")
+        if target.layout.design.ttl != self.target.layout.design.ttl:
+            raise Unavailable("The table's ttl changed meanwhile. Run verify again.")
         self.target = target
         self.source.apply(target.policy)
 
     def source_rows(self, state: State) -> Iterator[Page]:
-        return self.source.rows_with(
-            self.suspects.keys(state, PAGE_ROWS), partial(self.suspects.among, state)
-        )
+        keys, among = self.suspects.keys(state, PAGE_ROWS), partial(self.suspects.among, state)
+        for page in self.source.rows_with(keys, among):
+            yield replace(page, rows=sifted(self.target, page.rows).rows)
 
     def _round(self) -> None:
         """A row differs if its stored version stood still from before Postgres was read until the worker had

@@ -38,6 +38,9 @@ class Findings:
     merged: int = 0  # rows of Postgres that have the stored key of another
     key_differs: str = ""  # Postgres's key and the cure, where it is not the config's
     unstored: list[str] = field(default_factory=list)  # columns with a rule that the copy does not have yet
+    # Rows of Postgres that the table's design keeps out of the view.
+    expired: int = 0
+    outside_where: int = 0
 
     def count(self, kinds: dict[str, int]) -> None:
         self.missing, self.extra, self.different, self.unusable = (kinds.get(kind, 0) for kind in KINDS)
@@ -65,9 +68,8 @@ class Verdict:
 
     def _lines(self) -> Iterator[str]:
         found = self.findings
-        counts = [
-            f"{count:,} {kind}" for kind in (*KINDS, "merged", "forgotten") if (count := getattr(found, kind))
-        ]
+        kinds = (*KINDS, "merged", "forgotten", "expired", "outside_where")
+        counts = [f"{count:,} {kind.replace('_', ' ')}" for kind in kinds if (count := getattr(found, kind))]
         if self.result in ("skipped", "failed"):
             yield f"{self.table}: {self.result}."
         else:

@@ -10,6 +10,7 @@ from pipeline.clickhouse import ledger, views
 from pipeline.clickhouse.sql import identifier, identifiers
 from pipeline.clickhouse.target import Target
 from pipeline.rows.arrow import VERSION
+from pipeline.tools.verify.hidden import sifted
 
 RANGE_ROWS, RANGE_BYTES = 50_000, 16 * 2**20
 
@@ -55,9 +56,10 @@ class StoredTable:
         return Span(self._target.among_given(), keys)
 
     def live(self, span: Span) -> pa.Table:
-        """What the view shows."""
+        """What the view shows, and what `where` keeps out of it."""
         rows = f"SELECT * FROM ({views.live_rows(self._server, self._layout)}) WHERE {span.condition}"
-        return self._target.read(f"SELECT {self._target.selection()} FROM ({rows}) AS _row", span.given)
+        found = self._target.read(f"SELECT {self._target.selection()} FROM ({rows}) AS _row", span.given)
+        return sifted(self._target, found).rows
 
     def versions(self, span: Span) -> pa.Table:
         """Each key's highest version and its lsn, be it a row's, a delete marker's or a truncated row's."""
