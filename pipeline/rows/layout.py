@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from pipeline.config.tables import TableSettings
 from pipeline.errors import Halt
 from pipeline.events.cuts import Cut
+from pipeline.events.lineage import Lineage
 from pipeline.privacy.rules import BaseRule, Drop, Keep
 from pipeline.rows.design import Design, design_of
 from pipeline.types.postgres import PgType, parse_type, widen
@@ -72,6 +73,9 @@ class Layout(Struct, frozen=True):
     design_switches: int = 0  # as `history_switches`
     # {"topic id/partition": offset}: the events before it were stored before a type was last narrowed.
     fitted_to: dict[str, int] = {}
+    lineage: Lineage = Lineage()
+    first_source_known: bool = False  # every row from before the second of `sources` came is the first one's
+    overtaking: bool = False  # a large value was filled in where another partition may yet bring a newer one
 
     @property
     def physical(self) -> str:
@@ -224,6 +228,9 @@ def _merge(old: Layout, new: Layout) -> Layout:
         offset_ordered=new.offset_ordered | old.offset_ordered,
         cuts=max(old.cuts, new.cuts, key=len),
         loaded_into=old.loaded_into or new.loaded_into,
+        lineage=old.lineage.merged(new.lineage),
+        first_source_known=old.first_source_known or new.first_source_known,
+        overtaking=old.overtaking or new.overtaking,
     )
 
 

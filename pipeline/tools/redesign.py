@@ -83,7 +83,9 @@ def instead_of_rebuild(connections: Connections, name: str, *, dry_run: bool, no
         return ""
     if not _only_design_differs(server, live, layout):
         return ""
-    work = work_left(server, live, layout) or ("its design has changed" if no_events and _was_redesigned(server, live) else "")
+    work = work_left(server, live, layout) or (
+        "its design has changed" if no_events and _was_redesigned(server, live) else ""
+    )
     if not work:
         return ""
     if dry_run:
@@ -95,7 +97,9 @@ def instead_of_rebuild(connections: Connections, name: str, *, dry_run: bool, no
 def _was_redesigned(server: Server, live: Layout) -> bool:
     rows = catalog.entries(server, [live.table])[live.table]
     layouts = (msgspec.json.decode(row["layout"], type=Layout) for row in rows)
-    return any(each.generation == live.generation and each.live and each.design != live.design for each in layouts)
+    return any(
+        each.generation == live.generation and each.live and each.design != live.design for each in layouts
+    )
 
 
 def _only_design_differs(server: Server, live: Layout, layout: Layout) -> bool:

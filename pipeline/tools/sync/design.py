@@ -11,7 +11,9 @@ from pipeline.tools.sync.changes import Drift
 
 
 def by_hand(name: str) -> str:
-    return f"edit tables.{name} to fit Postgres, and run `brew-cdc rebuild {shlex.quote(name)} --from-postgres`."
+    return (
+        f"edit tables.{name} to fit Postgres, and run `brew-cdc rebuild {shlex.quote(name)} --from-postgres`."
+    )
 
 
 def follow_design(name: str, table: TableSettings, drift: Drift, dropped: Collection[str]) -> None:

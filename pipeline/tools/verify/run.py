@@ -15,7 +15,14 @@ from pipeline.tools.verify.comparison import Comparison, Progress
 from pipeline.tools.verify.repair import repair
 from pipeline.tools.verify.report import Findings, Verdict
 
-ANSWERED = ("incomplete", "snapshot-repeated", "source-restored", "topic-recreated", "unknown-values")
+ANSWERED = (
+    "incomplete",
+    "snapshot-repeated",
+    "source-restored",
+    "stale-values",
+    "topic-recreated",
+    "unknown-values",
+)
 _EXIT_CODES = {"equal": 0, "differs": 1, "undecided": 3}
 _OUTBOX = (
     "An outbox table keeps events whose rows Postgres has deleted, and lacks those from before its connector."
