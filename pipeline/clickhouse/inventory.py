@@ -39,9 +39,9 @@ class Inventory:
     def identity_if_complete(self, layout: Layout) -> str:
         """Empty if any of a cataloged layout's tables must be made or altered first."""
         comments, columns = self._stored
-        wanted = layout.clickhouse_types().items()
         complete = all(
-            comments.get(name, "").startswith(tables.OURS) and wanted <= columns[name].items()
+            comments.get(name, "").startswith(tables.OURS)
+            and tables.wanted_types(layout, name).items() <= columns[name].items()
             for name in tables.family(layout)
         )
         return comments[layout.physical].removeprefix(tables.OURS) if complete else ""

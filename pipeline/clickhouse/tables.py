@@ -11,6 +11,7 @@ from pipeline.rows.layout import Layout
 OURS = "brew-cdc "  # how the comment of each table and view of ours begins
 MOVED, HISTORY = "__moved", "__history"
 SUFFIXES = "", MOVED, HISTORY
+SYNCED_AT, MOMENT = "_synced_at", "DateTime64(6, 'UTC')"
 
 # Tables gain these when they first meet an unchanged large value or a key change. rows/origins.py explains them.
 _FOR_ORIGINS = {"_unknown": "Array(String)", ORIGINS: "String"}
@@ -20,6 +21,12 @@ _FOR_JOURNAL = {"_op": "String", "_record": "UInt256", "_partition": "Int32", "_
 def family(layout: Layout) -> list[str]:
     """The tables that hold a layout's columns: its rows, the values of rows changing key, and its history."""
     return [layout.physical + suffix for suffix in SUFFIXES if layout.history or suffix != HISTORY]
+
+
+def wanted_types(layout: Layout, name: str) -> dict[str, str]:
+    """The columns that the layout gives to one table of its family."""
+    stamped = layout.design.synced_at and name == layout.physical
+    return layout.clickhouse_types() | ({SYNCED_AT: MOMENT} if stamped else {})
 
 
 def comments(server: Server, database: str, names: list[str]) -> dict[str, str]:
@@ -75,7 +82,7 @@ def reconcile(server: Server, layout: Layout) -> str:
     for name, stored in column_types(server, names).items():
         changes = [
             f"{'MODIFY COLUMN' if column in stored else 'ADD COLUMN IF NOT EXISTS'} {identifier(column)} {kind}"
-            for column, kind in types.items()
+            for column, kind in wanted_types(layout, name).items()
             if stored.get(column) != kind
         ]
         if changes:

@@ -5,10 +5,10 @@ import logging
 from functools import cache
 from typing import NamedTuple
 
-from pipeline.clickhouse import freshness
+from pipeline.clickhouse import design, freshness
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
-from pipeline.clickhouse.tables import HISTORY, OURS, comments
+from pipeline.clickhouse.tables import HISTORY, MOMENT, OURS, SYNCED_AT, comments
 from pipeline.errors import Halt
 from pipeline.privacy.meanings import RULE_MEANINGS as RULE_MEANINGS
 from pipeline.rows.layout import Column, Layout
@@ -17,9 +17,8 @@ log = logging.getLogger(__name__)
 
 FRESHNESS = "freshness"
 
-# With the worker's, analysts need no right on the tables behind a view; but their filters cannot use its key.
+# With the worker's, analysts need no right on the tables behind a view.
 _WORKERS_RIGHTS, _READERS_RIGHTS = "DEFINER = CURRENT_USER SQL SECURITY DEFINER", "SQL SECURITY INVOKER"
-_MOMENT = "DateTime64(6, 'UTC')"
 
 
 class Field(NamedTuple):
@@ -34,7 +33,7 @@ _FRESHNESS_FIELDS = [
     Field(
         "current_as_of",
         "_row.current_as_of",
-        f"Nullable({_MOMENT})",
+        f"Nullable({MOMENT})",
         "The source's changes up to this time are stored. NULL where that is not known.",
     ),
     Field(
@@ -61,7 +60,7 @@ _FRESHNESS_FIELDS = [
     Field(
         "verified_at",
         "_row.verified_at",
-        f"Nullable({_MOMENT})",
+        f"Nullable({MOMENT})",
         "When a comparison with Postgres last found it equal. NULL if never.",
     ),
 ]
@@ -96,7 +95,7 @@ def publish(server: Server, layout: Layout, existing: dict[str, str]) -> bool:
 
 
 def publish_freshness(server: Server, known_digest: str | None = None) -> None:
-    definition = _declared(_FRESHNESS_FIELDS), _select(_FRESHNESS_FIELDS, freshness_rows(server))
+    definition = declared(_FRESHNESS_FIELDS), select(_FRESHNESS_FIELDS, freshness_rows(server))
     if known_digest == _digest(server, *definition):
         return
     try:
@@ -117,44 +116,78 @@ def _warn_once(text: str) -> None:
 def _replace(server: Server, definitions: dict[str, tuple[str, str]], existing: dict[str, str]) -> bool:
     changed = False
     for name, (columns, query) in definitions.items():
-        digest = _digest(server, columns, query)
-        if existing.get(name) != digest:
-            comment = literal(OURS + digest)
-            parts = {"columns": columns, "rights": _rights(server), "query": query, "comment": comment}
+        wanted = _digest(server, columns, query)
+        if (
+            existing.get(name, "").partition(" ")[0] != wanted
+        ):  # upkeep adds a word to a view that it made fast
+            comment = literal(OURS + wanted)
+            parts = {"columns": columns, "rights": rights(server), "query": query, "comment": comment}
             server.run_file("view.sql", name=server.view(name), **parts)
             changed = True
     return changed
 
 
 def _digest(server: Server, columns: str, query: str) -> str:
-    return hashlib.sha256((columns + _rights(server) + query).encode()).hexdigest()[:16]
+    return hashlib.sha256((columns + rights(server) + query).encode()).hexdigest()[:16]
 
 
-def _rights(server: Server) -> str:
+def rights(server: Server) -> str:
     return _READERS_RIGHTS if server.settings.invoker_views else _WORKERS_RIGHTS
 
 
-def _definitions(server: Server, layout: Layout) -> dict[str, tuple[str, str]]:
-    fields = [
+def fields(server: Server, layout: Layout) -> list[Field]:
+    """The columns of a table's view, over the stored row `_row`."""
+    if not layout.design.synced_at:
+        return _shown(layout)
+    # A rebuild or a new design changes what is shown, also of rows that were stored long before.
+    designed_at = (
+        f"(SELECT min(at) FROM {server.cdc}.catalog WHERE physical = {literal(layout.physical)} AND live "
+        f"AND JSONExtractUInt(layout, 'design_switches') >= {layout.design_switches})"
+    )
+    stamp = f"greatest(_row.{SYNCED_AT}, assumeNotNull({designed_at}))"
+    name = f"__cdc{SYNCED_AT}" if layout.column(SYNCED_AT) else SYNCED_AT
+    return [*_shown(layout), Field(name, stamp, MOMENT, "When brew-cdc last stored the row.")]
+
+
+def shown_rows(server: Server, layout: Layout, rows: str) -> str:
+    """A query for what the view shows of these stored rows."""
+    return _filtered(select(fields(server, layout), rows), design.shown_condition(layout))
+
+
+def digest(server: Server, layout: Layout) -> str:
+    """That of the table's view, as `publish` makes it."""
+    return _digest(server, *_definitions(server, layout)[layout.table])
+
+
+def _shown(layout: Layout, *, nullable: bool = False) -> list[Field]:
+    return [
         Field(
             column.name,
-            f"_row.{identifier(column.physical)}",
-            layout.clickhouse_type(column),
+            design.shown_value(layout, column, nullable=nullable),
+            design.shown_type(layout, column, nullable=nullable),
             _comment(column),
         )
         for column in layout.columns
     ]
+
+
+def _filtered(query: str, condition: str) -> str:
+    return query if condition == "1" else f"SELECT * FROM ({query}) WHERE {condition}"
+
+
+def _definitions(server: Server, layout: Layout) -> dict[str, tuple[str, str]]:
     table, history, as_of = view_names(layout.table, history=True)
-    views = {table: (_declared(fields), _select(fields, live_rows(server, layout)))}
+    views = {table: (declared(fields(server, layout)), shown_rows(server, layout, live_rows(server, layout)))}
     if layout.history:
+        within = design.within_where(layout)
         changes = f"SELECT * FROM ({history_rows(server, layout)}) WHERE NOT _echo"
         own = [
             Field("op", "toString(_row._op)", "String", "r snapshot, c insert, u update, d delete"),
-            Field("valid_from", "_row._from", _MOMENT, "When the source committed the change."),
+            Field("valid_from", "_row._from", MOMENT, "When the source committed the change."),
             Field(
                 "valid_to",
                 "_row._to",
-                f"Nullable({_MOMENT})",
+                f"Nullable({MOMENT})",
                 "When it was replaced or truncated; else NULL.",
             ),
         ]
@@ -162,22 +195,25 @@ def _definitions(server: Server, layout: Layout) -> dict[str, tuple[str, str]]:
             field._replace(name=f"__cdc_{field.name}") if layout.column(field.name) else field
             for field in own
         ]
-        views[history] = _declared(fields + own), _select(fields + own, changes)
+        every = _shown(layout, nullable=True) + own
+        # A delete holds only the key, so `where` cannot judge it.
+        within_or_deleted = within if within == "1" else f"{identifier(own[0].name)} = 'd' OR ({within})"
+        views[history] = declared(every), _filtered(select(every, changes), within_or_deleted)
         # ClickHouse passes now() as text in the server's time zone, so `at` must be read in that zone.
         moment = "parseDateTime64BestEffort({at:String}, 6)"
         held = f"SELECT * FROM ({changes}) WHERE _deleted = 0 AND _from <= {moment} AND (_to IS NULL OR _to > {moment})"
-        views[as_of] = "", _select(fields, held)
+        views[as_of] = "", _filtered(select(_shown(layout), held), within)
     return views
 
 
-def _select(fields: list[Field], rows: str) -> str:
+def select(fields: list[Field], rows: str) -> str:
     """The subquery keeps a user's column named like one of ours from shadowing it."""
     return (
         f"SELECT {', '.join(f'{f.expression} AS {identifier(f.name)}' for f in fields)} FROM ({rows}) AS _row"
     )
 
 
-def _declared(fields: list[Field]) -> str:
+def declared(fields: list[Field]) -> str:
     return f"({', '.join(f'{identifier(f.name)} {f.type} COMMENT {literal(f.comment)}' for f in fields)})"
 
 

@@ -16,6 +16,7 @@ from pydantic import (
 from pipeline.common.section import ExistingFile, File, Lower, Names, Section, flattened
 from pipeline.config.environment import expanded
 from pipeline.config.tables import TableSettings
+from pipeline.config.ties import refuse_broken_ties
 from pipeline.errors import BadUsage, Halt
 
 MIN_SECRET_BYTES = 32
@@ -121,6 +122,7 @@ class ClickHouseSettings(Section):
     password: SecretStr = SecretStr("")
     cluster: str = ""
     invoker_views: bool = False
+    settle_rows: int = Field(100_000, ge=0)
     ca_file: ExistingFile = None
     timeout_seconds: float = Field(120, gt=0)
 
@@ -242,18 +244,7 @@ class Config(Section):
             for other_name, other in self.tables.items():
                 if other is not table and (other.stream == table.stream or other.reads(table.topic or "\0")):
                     raise ValueError(f"tables.{name} and tables.{other_name} read the same topic. Remove one")
-            for tie in table.ties:
-                parent = self.tables.get(tie.table)
-                if parent is None or len(parent.key) != len(tie.columns):
-                    raise ValueError(
-                        f"tables.{name}.ties: name a configured table, and one column for each column of its key"
-                    )
-                if missing := [
-                    column for column in (*tie.columns, *tie.where) if column not in table.columns
-                ]:
-                    raise ValueError(
-                        f"tables.{name}.ties: the column {missing[0]!r} has no rule. Give it one"
-                    )
+            refuse_broken_ties(name, self.tables)
         return self
 
     def _name_objection(self, name: str) -> str | None:
