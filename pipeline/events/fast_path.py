@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 from confluent_kafka import Message
 from msgspec import Meta, Raw, Struct, defstruct
+from msgspec.structs import astuple
 
 from pipeline.events.changes import MAX_LSN, NEW_KEY_HEADER, UPSERTS
 from pipeline.events.columns import Columns
@@ -24,8 +25,6 @@ _HANDFUL = 400
 _FLOAT = float | int | str | None  # NaN and the infinities come as text
 _BRACE = ord("}")
 _UNREAD = Envelope(op="")
-
-Getter = Callable[[str], Callable[[Any], Any]]  # for a field's name, what takes its value from a row
 
 
 class NeedsSlowPath(Exception):
@@ -76,9 +75,9 @@ class FastReader:
         self._fields = set(fields)
         self._opening = schema.opening if schema else b""
         self._avro = schema.avro_reader(timed, expected) if schema and schema.avro_reader else None
-        self._getter: Getter = itemgetter
+        self._places = {field: place for place, field in enumerate(fields)}
         if not self._avro:
-            self._json, self._getter = _typed_json(fields, key, _source(timed, expected), families or {})
+            self._json = _typed_json(fields, key, _source(timed, expected), families or {})
 
     def read(self, messages: Sequence[Message], wanted: Collection[str]) -> Sorted:
         upserts, deletes = (Columns({field: [] for field in wanted}) for _ in range(2))
@@ -150,8 +149,13 @@ class FastReader:
         columns.offsets += map(Message.offset, messages)  # type: ignore[arg-type]
         if self._timed:
             columns.microseconds += [event.source.microseconds for event in events]
-        for field, values in columns.values.items():
-            values += map(self._getter(field), rows)
+        if self._avro:
+            for field, values in columns.values.items():
+                values += map(itemgetter(field), rows)
+        elif rows:
+            by_place = list(zip(*map(astuple, rows), strict=True))
+            for field, values in columns.values.items():
+                values += by_place[self._places[field]]
 
 
 def _having(
@@ -171,8 +175,8 @@ def _source(timed: bool, expected: Expected) -> type[Struct]:
 
 def _typed_json(
     fields: Sequence[str], key: set[str], source: type[Struct], families: Mapping[str, str]
-) -> tuple[Callable[[bytes], Any], Getter]:
-    """A decoder that refuses an envelope whose row has other fields, and how to get at those of its rows."""
+) -> Callable[[bytes], Any]:
+    """A decoder that refuses an envelope whose row has other fields. A row has them in the order given."""
     attributes = {field: f"c{number}" for number, field in enumerate(fields)}
     rename = {attribute: field for field, attribute in attributes.items()}
     strict: dict[str, Any] = {"rename": rename, "forbid_unknown_fields": True, "kw_only": True, "gc": False}
@@ -193,7 +197,7 @@ def _typed_json(
         exact_number if any(family.startswith(("numeric", "json")) for family in families.values()) else None
     )
     decoder = msgspec.json.Decoder(defstruct("Event", parts, gc=False), float_hook=exact)
-    return decoder.decode, lambda field: attrgetter(attributes[field])
+    return decoder.decode
 
 
 def _require(ordinary: bool) -> None:

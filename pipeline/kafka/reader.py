@@ -12,6 +12,7 @@ from confluent_kafka import Consumer, KafkaError, Message
 
 from pipeline.common.retry import Retry
 from pipeline.config.settings import KafkaSettings
+from pipeline.events.framing import reframe
 from pipeline.events.partition import Partition
 from pipeline.kafka.client import denial, new_consumer, topic_partition
 
@@ -186,6 +187,7 @@ class Reader:
             self._looking_back.discard(partition)
             self._offsets[partition] = (messages[-1].offset() or 0) + 1
             self._leader_epochs[partition] = leader_epoch(messages[-1])
+            reframe(messages)
             yield from _bounded(partition, messages)
 
     def _event(self, partition: Partition, error: KafkaError, offset: int) -> Run | None:

@@ -28,14 +28,16 @@ def json_filter(functions: dict[str, Callable[[Any], Any]]) -> Callable[[str], s
         for parent in parents:
             branch = branch.setdefault(parent, {})
         branch[name] = function
+    filtered = _filter(tree)
 
     def apply(text: str) -> str | None:
         try:
             document = _decode(text)
         except RecursionError:
             raise Unusable("too_deep") from None
-        refuse_deep(document)
-        kept = _filtered(document, tree)
+        if text.count("{") + text.count("[") > MAX_NESTING:
+            refuse_deep(document)
+        kept = filtered(document)
         return None if kept is _LEFT_OUT else encode(kept).decode()
 
     return apply
@@ -51,14 +53,27 @@ def refuse_deep(document: Any) -> None:
     raise Unusable("too_deep")
 
 
-def _filtered(value: Any, branch: Any) -> Any:
-    if value is None:
-        return None
-    if type(value) is list:
-        return [kept for item in value if (kept := _filtered(item, branch)) is not _LEFT_OUT]
+def _filter(branch: Any) -> Callable[[Any], Any]:
+    """For a rule's function, or for a tree of them."""
+
+    def leaf(value: Any) -> Any:
+        if type(value) is list:
+            return list(map(leaf, value))
+        return None if value is None else branch(value)
+
     if callable(branch):
-        return branch(value)
-    if type(value) is not dict:
-        return _LEFT_OUT
-    fields = ((name, _filtered(item, branch[name])) for name, item in value.items() if name in branch)
-    return {name: kept for name, kept in fields if kept is not _LEFT_OUT}
+        return leaf
+    filters = {name: _filter(inner) for name, inner in branch.items()}
+
+    def node(value: Any) -> Any:
+        if type(value) is dict:
+            fields = {}
+            for name, item in value.items():
+                if name in filters and (kept := filters[name](item)) is not _LEFT_OUT:
+                    fields[name] = kept
+            return fields
+        if type(value) is list:
+            return [kept for kept in map(node, value) if kept is not _LEFT_OUT]
+        return None if value is None else _LEFT_OUT
+
+    return node

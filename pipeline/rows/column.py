@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime, timedelta
 from types import NoneType
 from typing import Any
 
@@ -15,24 +14,15 @@ from pipeline.errors import Unusable
 from pipeline.privacy.applying import AppliedRule
 from pipeline.privacy.pseudonyms import DIGITS, KeyedHash, Pseudonymizer
 from pipeline.privacy.rules import BaseRule, Custom, Email, Hash, Keep
+from pipeline.rows import columnar
 from pipeline.rows.arrow import arrow_type, equally_long
 from pipeline.rows.layout import Column
 from pipeline.types.postgres import PgType
-from pipeline.types.temporal import Calendar, is_infinite
+from pipeline.types.temporal import Calendar, is_infinite, nanosecond_text
 from pipeline.types.values import as_text, placeholders, reader
 from pipeline.types.wire import Modes, Wire, assumed
 
-_UUID = "^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$"
 _ASCII_SPACES = "".join(filter(str.isspace, map(chr, range(128))))
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-# The values that need no reading, by Postgres type.
-_NATIVE = {
-    "text": str,
-    "json": str,
-    "boolean": bool,
-    "double precision": float,
-    **dict.fromkeys(("smallint", "integer", "bigint"), int),
-}
 
 
 class ColumnPlan:
@@ -58,7 +48,7 @@ class ColumnPlan:
         self._wire = wire
         self._calendar = calendar
         self._type = arrow_type(column.output_type, key=key)
-        self._widened = self._type != arrow_type(self.source)
+        self._readers = columnar.readers(self.source, wire, calendar, key=key)
         self._applied = stored_by(rule, column, pseudonym, calendar, key=key)
         # An infinity is stored as an end of the calendar, so in a key an end can stand for only one of the two.
         self._ends = _ends(column, readable) if key else {}
@@ -162,31 +152,17 @@ class ColumnPlan:
             return None
         nulls, kinds = NoneType in kinds, kinds - {NoneType}
         family = self.source.family
-        is_read = family == "text" and kinds == {str}
+        is_read = family in ("text", "json") and kinds == {str}
         if self._key and family == "float":
             return None
         if self._rule.only_hashes():
             return self._pseudonyms(values, is_read, nulls)
         if not isinstance(self._rule, Keep):
             return pa.array(self._applied.each(values), self._type) if is_read else None
-        if kinds <= {_NATIVE.get(self.source.name)} and self._wire.kind != "float":
-            return (
-                pa.array(values, arrow_type(self.source)).cast(self._type)
-                if self._widened
-                else pa.array(values, self._type)
-            )
-        if family == "uuid" and kinds == {str}:
-            texts = pa.array(values, pa.string())
-            return texts if pc.all(pc.match_substring_regex(texts, _UUID)).as_py() else None
-        if family == "timestamp" and kinds == {str}:
-            return self._within_calendar(pa.array(values, pa.string()).cast(self._type), "microseconds")
-        if family == "timestamp" and kinds == {int} and self._wire.nanoseconds in (10**3, 10**6):
-            unit = "us" if self._wire.nanoseconds == 10**3 else "ms"
-            moments = pa.array(values, pa.timestamp(unit, "UTC")).cast(self._type)
-            return self._within_calendar(moments, "microseconds")
-        if family == "date" and kinds == {int}:
-            return self._within_calendar(pa.array(values, pa.date32()), "days")
-        return None
+        if not kinds:
+            return pa.nulls(len(values), self._type)
+        read = self._readers.get(kinds.pop())
+        return columnar.cast(read(values), self._type) if read and not kinds else None
 
     def _pseudonyms(self, values: list[Any], is_read: bool, nulls: bool) -> pa.Array | None:
         present = [value for value in values if value is not None] if nulls else values
@@ -203,8 +179,8 @@ class ColumnPlan:
         match self.source.family:
             case "text" | "json":
                 return texts
-            case "uuid" if pc.all(pc.match_substring_regex(texts, _UUID), min_count=0).as_py():
-                return texts
+            case "uuid":
+                return columnar.uuids(texts)
             case "boolean":
                 return pc.equal(texts, "t")
             case "integer":
@@ -213,12 +189,11 @@ class ColumnPlan:
                 return texts.cast(own)
             case "float" if self.source.name != "real" and not self._key:
                 return texts.cast(own)
-            case "timestamp" | "date" if texts.null_count == len(texts):
-                return texts.cast(own)
-            case "timestamp":
-                return self._within_calendar(texts.cast(own), "microseconds")
-            case "date":
-                return self._within_calendar(texts.cast(own), "days")
+            case "timestamp" | "date" if self.source.name != "timestamp_ns":
+                moments = texts.cast(own)
+                if texts.null_count == len(texts):
+                    return moments
+                return columnar.within_calendar(moments, self._calendar, key=self._key)
         return None
 
     def _as_addresses(self, texts: pa.Array) -> pa.Array:
@@ -227,13 +202,6 @@ class ColumnPlan:
         odd = pc.invert(pc.string_is_ascii(texts))
         others = list(self._rule.texts_to_hash(self.source, texts.filter(odd).to_pylist()))
         return pc.replace_with_mask(plain, odd, pa.array(others, pa.string())) if others else plain
-
-    def _within_calendar(self, moments: pa.Array, unit: str) -> pa.Array | None:
-        extremes = pc.min_max(moments.view(pa.int32() if unit == "days" else pa.int64())).as_py().values()
-        first, last = (_EPOCH + timedelta(**{unit: extreme}) for extreme in extremes)
-        if self._key and (first == self._calendar.first or last.date() == self._calendar.last.date()):
-            return None
-        return moments if self._calendar.first <= first and last <= self._calendar.last else None
 
 
 def _spread(values: pa.Array, places: pa.Array | None) -> pa.Array:
@@ -250,6 +218,8 @@ def stored_by(
     applied, output = rule.applied(column.source_type.element, pseudonym), column.output_type.element
     if isinstance(rule, Custom):  # a team's function may return anything
         return applied.then(_checker(output, replace(calendar, strict=key)))
+    if output.name == "timestamp_ns":
+        return applied.then(nanosecond_text)
     if output.family == "numeric" and output.decimal is None:
         return applied.then(as_text)
     if output.family == "date" and not isinstance(rule, Keep):
