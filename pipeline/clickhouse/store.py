@@ -7,7 +7,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.clickhouse import ledger, suppressed, tables
+from pipeline.clickhouse import ledger, tables
+from pipeline.clickhouse.erasure import learning
 from pipeline.clickhouse.failures import LongAnswer
 from pipeline.clickhouse.settle import Settler
 from pipeline.clickhouse.target import Target
@@ -41,6 +42,7 @@ def store(
             target.insert(cut, fence, suffix)
 
     server, layout = target.server, target.layout
+    learning.before_storing(target, batch)
     truncations = [
         {
             "physical": layout.physical,
@@ -53,8 +55,6 @@ def store(
     ]
     server.insert("truncations", truncations)
     parts = [rows for each in batch for rows in each.rows]
-    if forgotten := {key for each in batch for key in each.forgotten_keys}:
-        parts = [_without(rows, layout.key, forgotten) for rows in parts]
     ops = {"t": len(truncations)} if truncations else {}
     unknown = 0
     if any(map(len, parts)):
@@ -80,7 +80,7 @@ def store(
         ops |= {op: count for op, count in count_ops(read).items() if op != NEW_KEY}
     else:
         server.query(f"SELECT throwIf(NOT ({fence}))")
-    suppressed.add(server, (entry for each in batch for entry in each.newly_forgotten))
+    learning.after_storing(target, batch)
     return Written(ops, unknown)
 
 
@@ -112,13 +112,6 @@ def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Ite
     for half in halves:
         pa.default_memory_pool().release_unused()  # else it keeps the large buffers of many parts
         yield from _filled(target, half, cuts, most_bytes if len(halves) > 1 else math.inf)
-
-
-def _without(rows: pa.Table, key: tuple[str, ...], forgotten: set[tuple[object, ...]]) -> pa.Table:
-    """These keys' tags hold from the next batch on. A later change in this one need not name the person."""
-    others = pa.array([each not in forgotten for each in tuples(rows, key)], pa.bool_())
-    deletes = pc.and_(rows["_deleted"].cast(pa.bool_()), pc.not_equal(rows["_op"], NEW_KEY).fill_null(True))
-    return rows.filter(pc.or_(others, deletes))
 
 
 def _cut(rows: pa.Table, cuts: int) -> list[pa.Table]:

@@ -9,13 +9,13 @@ from pipeline.clickhouse.sql import literal, literals
 from pipeline.config.settings import Config
 from pipeline.errors import Fatal
 from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
-from pipeline.rows.suppression import Entry, ListName, SortedTags, Suppression
+from pipeline.rows.suppression import Entry, Form, ListName, Numbered, SortedTags, Suppression, numbered
 
 
 class TagList(NamedTuple):
     entries: int
     checksum: int
-    tags: SortedTags
+    tags: SortedTags | Numbered
 
 
 TagLists = Mapping[ListName, TagList]
@@ -36,13 +36,16 @@ def tag_lists(server: Server, tables: Collection[str], known: TagLists) -> TagLi
     return lists
 
 
-def _tags(server: Server, name: ListName) -> SortedTags:
+def _tags(server: Server, name: ListName) -> SortedTags | Numbered:
     table, columns, form = name
-    halves = (f"reinterpretAsUInt64(reverse(unhex(substring(tag, {start}, 16))))" for start in (1, 17))
-    found = server.query_arrow(
-        f"SELECT {', '.join(halves)} FROM {server.cdc}.suppressed WHERE table = {literal(table)} "
-        f"AND columns = [{literals(columns)}] AND form = {literal(form)} ORDER BY ALL"
+    own = (
+        f"FROM {server.cdc}.suppressed WHERE table = {literal(table)} "
+        f"AND columns = [{literals(columns)}] AND form = {literal(form)}"
     )
+    if Form.parse(form).kind:
+        return numbered(row["tag"] for row in server.query(f"SELECT tag {own}"))
+    halves = (f"reinterpretAsUInt64(reverse(unhex(substring(tag, {start}, 16))))" for start in (1, 17))
+    found = server.query_arrow(f"SELECT {', '.join(halves)} {own} ORDER BY ALL")
     highs, lows = (
         memoryview(half.combine_chunks().buffers()[1]).cast("B").cast("Q")[: len(half)]
         for half in found.columns
@@ -53,12 +56,7 @@ def _tags(server: Server, name: ListName) -> SortedTags:
 def suppression(server: Server, config: Config, lists: TagLists) -> Suppression:
     return Suppression(
         key(server, config) if lists else "", lists={n: each.tags for n, each in lists.items()}
-    )
-
-
-def at_size(server: Server, tables: Collection[str], entries: int) -> str:
-    """A condition: nobody has been added to these tables' lists."""
-    return f"(SELECT count() FROM {server.cdc}.suppressed WHERE table IN ({literals(tables)})) = {entries}"
+    ).under(config)
 
 
 def load(server: Server) -> list[Entry]:

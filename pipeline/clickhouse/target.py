@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.clickhouse import catalog, suppressed, tables, views
+from pipeline.clickhouse import catalog, renamed, suppressed, tables, views
 from pipeline.clickhouse.design_change import admitted
 from pipeline.clickhouse.fence import Fact, fence
 from pipeline.clickhouse.history import drop_history
@@ -61,6 +61,7 @@ class Target:
     revision: int
     suppressed_tables: tuple[str, ...]  # those whose forgotten rows bear on this one
     suppressed: int  # how many entries they have
+    config: Config
 
     @property
     def layout(self) -> Layout:
@@ -230,6 +231,8 @@ def open_target(
     table, pseudonym = config.table(name), pseudonymizer(config.secret())
     history = table.history
     given = inventory
+    if create and not given:
+        renamed.carry_over(server, config)
     while True:
         # Only a new inventory sees what an earlier turn wrote.
         known, inventory = inventory or Inventory(server, [name]), None
@@ -267,4 +270,5 @@ def open_target(
             generations.revision,
             bearing,
             sum(each.entries for each in lists.values()),
+            config,
         )

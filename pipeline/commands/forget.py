@@ -15,6 +15,8 @@ _file = click.Path(dir_okay=False, path_type=Path)
 @click.argument("values", nargs=-1, metavar="[COLUMN=VALUE]...")
 @options.config
 @click.option("--file", type=_file, help="Many people: CSV with a header, or one key on each line.")
+@click.option("--reason", default="", help="A reference for the log, such as a ticket. Name nobody.")
+@click.option("--log", "show_log", is_flag=True, help="List the erasures so far.")
 @click.option("--export", "export_to", type=_file, help="Write the suppression list to a new file.")
 @click.option("--import", "import_from", type=_file, help="Apply an exported list, after a restore.")
 @options.as_json
@@ -25,6 +27,8 @@ def command(
     values: tuple[str, ...],
     config_path: Path,
     file: Path | None,
+    reason: str,
+    show_log: bool,
     export_to: Path | None,
     import_from: Path | None,
     as_json: bool,
@@ -38,8 +42,9 @@ def command(
     \b
     Examples:
       brew-cdc forget customers id=42
-      brew-cdc forget customers email=ada@example.com
+      brew-cdc forget customers email=ada@example.com --reason "Ticket 1234"
       brew-cdc forget customers --file requests.csv --yes
+      brew-cdc forget --log
       brew-cdc forget --export forgotten.json
       brew-cdc forget --import forgotten.json
     """
@@ -48,31 +53,42 @@ def command(
     from pipeline.clickhouse.server import Server
     from pipeline.config.load import load_config
     from pipeline.errors import BadUsage
-    from pipeline.tools.erasure import forget, request, transfer
-    from pipeline.tools.erasure.receipt import as_lines, receipt
+    from pipeline.rows.suppression import Suppression
+    from pipeline.tools.erasure import forget, log, request, transfer
+    from pipeline.tools.erasure.receipt import as_lines, findings, receipt
+    from pipeline.tools.erasure.related import untied
     from pipeline.tools.erasure.search import Search
 
-    if [bool(table and (values or file)), bool(export_to), bool(import_from)].count(True) != 1:
-        raise BadUsage("Give TABLE with COLUMN=VALUE or --file; or --export FILE; or --import FILE.")
+    modes = [bool(table), bool(export_to), bool(import_from), show_log]
+    if modes.count(True) != 1 or bool(table) != bool(values or file):
+        raise BadUsage(
+            "Give TABLE with COLUMN=VALUE or --file; or --export FILE; or --import FILE; or --log."
+        )
+    if reason and (export_to or show_log):
+        raise BadUsage("--reason goes with an erasure, and not with --export or --log.")
     config = load_config(config_path)
     server = Server(config.clickhouse)
+    if show_log:
+        erasures = log.read(server)
+        click.echo(json.dumps(erasures) if as_json else "\n".join(log.as_lines(erasures)))
+        return
     if export_to:
         done = (
             "Would write the list"
             if dry_run
-            else f"Wrote {counted(transfer.export(server, export_to), 'tag')}"
+            else f"Wrote {counted(transfer.export(server, export_to, config), 'tag')}"
         )
         click.echo(f"{done} to {export_to}. Guard it like the secret.")
         return
     exported = transfer.read(import_from) if import_from else None
     subject: forget.Subject
     if exported:
+        reason = log.checked_reason(reason, [])
         if not dry_run:
             migrate(server)
-        tables, subject = (
-            [t for t in config.tables if catalog.load(server, t).live],
-            forget.listed(exported.entries),
-        )
+        tables = [name for name in config.tables if catalog.load(server, name).live]
+        key = exported.key or config.privacy.suppression_key.get_secret_value()
+        subject, given = forget.listed(exported.entries), Suppression(key, exported.entries).under(config)
     else:
         if table not in config.tables:  # it may be a value, so it is not quoted
             raise BadUsage(
@@ -82,18 +98,28 @@ def command(
         people = request.from_arguments(settings, values) + (
             request.from_file(settings, file) if file else []
         )
-        tables, subject = [table], partial(Search.add_people, table=table, people=people)
-    key = (exported.key if exported else "") or config.privacy.suppression_key.get_secret_value()
-    findings, _ = forget.look(server, config, tables, subject, key)
-    removed = {name: len(keys) for name, keys in findings.present.items()}
-    if not exported and not removed.get(tables[0]):
-        findings.warnings.add(f"No row of {tables[0]} matches. Check the spelling.")
+        reason = log.checked_reason(reason, people)
+        tables, subject, given = [table], partial(Search.add_people, table=table, people=people), None
+    found = forget.tally(forget.survey(server, config, tables, subject, given) if tables else [])
+    related = [] if exported else untied(config, tables)
+    if exported:
+        found.warnings |= transfer.strays(config, exported)
+    elif table not in found.matched:
+        found.warnings.add(f"No row of {table} matches. Check the spelling.")
     if not dry_run:
         if not yes:
-            counts = ", ".join(f"{count:,} of {name}" for name, count in removed.items()) or "none"
-            click.confirm(f"Rows to erase: {counts}. This cannot be undone. Go on?", abort=True, err=True)
+            shown = findings(receipt(config, found, related, dry_run=True))
+            click.echo("\n".join(["Rows to erase:", *shown]), err=True)
+            click.confirm("This cannot be undone. Go on?", abort=True, err=True)
+        migrate(server)
         if exported and exported.entries:
             transfer.adopt(server, config, exported)
-        removed = forget.erase(server, config, tables, subject) if not exported or exported.entries else {}
-    made = receipt(config, removed, findings.warnings, dry_run=dry_run)
+        begun = log.begin(
+            server, reason, table or "", found.removed, list(dict.fromkeys(e.table for e in related))
+        )
+        if tables and (not exported or exported.entries):
+            warnings, found = found.warnings, forget.erase(server, config, tables, subject)
+            found.warnings |= warnings
+        log.finish(server, begun, found.removed)
+    made = receipt(config, found, related, reason, dry_run=dry_run)
     click.echo(json.dumps(made) if as_json else "\n".join(as_lines(made)))

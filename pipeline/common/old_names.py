@@ -18,6 +18,7 @@ MOVED = {
     "pipeline.drafting": "pipeline.tools.init",
     "pipeline.embedded": "pipeline.demo.embedded",
     "pipeline.erasure": "pipeline.tools.erasure",
+    "pipeline.erasure.stored": "pipeline.clickhouse.erasure.stored",
     "pipeline.events.registry": "pipeline.kafka.registry",
     "pipeline.events.usual": "pipeline.events.fast_path",
     "pipeline.files": "pipeline.common.files",

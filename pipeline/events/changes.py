@@ -209,7 +209,7 @@ class ChangeReader:
             key, change.schema = self.message_key(message)
             row = key if type(key) is dict else {self._table.key[0]: key}
         change.row = row
-        new_key = self._new_key(message)
+        new_key = self.header_key(message, NEW_KEY_HEADER)
         change.respelled = bool(new_key and _same_key(new_key, row))
         if change.tombstone and change.respelled:  # it has no lsn to lose by, and the create replaces the row
             events.skipped["tombstone"] += 1
@@ -218,13 +218,13 @@ class ChangeReader:
         if new_key is not None and not change.tombstone:
             events.changes.append(msgspec.structs.replace(change, op=NEW_KEY, row=new_key))
 
-    def _new_key(self, message: Message) -> dict[str, Any] | None:
+    def header_key(self, message: Message, name: str) -> dict[str, Any] | None:
         header: Any
         for header in message.headers() or ():
-            if header[0] == NEW_KEY_HEADER and header[1]:
+            if header[0] == name and header[1]:
                 with suppress(Unusable):
-                    if type(new_key := self._keys.decode(header[1])[0]) is dict:
-                        return new_key
+                    if type(key := self._keys.decode(header[1])[0]) is dict:
+                        return key
         return None
 
     def _has_key(self, row: dict[str, Any], schema: Schema | None) -> bool:

@@ -54,6 +54,7 @@ class FastPath:
             if outcome.failures or outcome.forgotten or plan.new_ends:
                 raise NeedsSlowPath
             result.rows.append(rows)
+            result.sightings += outcome.sightings
             result.unlisted.update(dict.fromkeys(plan.shape.unlisted, len(rows)))
 
     def last_change(self, messages: Sequence[Message], records: Sorted) -> list[Change]:

@@ -1,6 +1,6 @@
 """Turns a run of changes of one shape into anonymized rows."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,10 +14,10 @@ from pipeline.rows.arrow import OWN_FIELDS, equally_long, numbers, repeated, row
 from pipeline.rows.column import ColumnPlan
 from pipeline.rows.evolution import Shape
 from pipeline.rows.fit import note_misfits
+from pipeline.rows.forgotten import Screen, Sighting
 from pipeline.rows.layout import Layout, rule_of
-from pipeline.rows.suppression import Check, Entry, Suppression, normal_form
+from pipeline.rows.suppression import Check, Suppression
 from pipeline.types.temporal import Calendar
-from pipeline.types.values import as_text
 
 Values = dict[str, list[Any]]  # by field
 
@@ -49,8 +49,7 @@ class Outcome:
 
     failures: dict[int, Unusable] = field(default_factory=dict)
     forgotten: set[int] = field(default_factory=set)
-    # Rows found forgotten by another column than their key. From now on the key says so too.
-    newly_forgotten: dict[int, list[Entry]] = field(default_factory=dict)
+    sightings: list[Sighting] = field(default_factory=list)
 
 
 class Plan:
@@ -73,6 +72,7 @@ class Plan:
             for name in shape.stored
             if (column := policy.layout.column(name))
         }
+        self.screen = Screen(shape, self.columns, policy.suppression, policy.checks)
 
     @property
     def families(self) -> dict[str, str]:
@@ -123,7 +123,9 @@ class Plan:
             arrays["_unknown"] = pa.array(list(map(unknown.get, indexes)), pa.list_(pa.string()))
         rows = rows_of(self._schema, len(indexes), arrays)
         if self._policy.checks:
-            self._find_forgotten(values, rows, outcome)
+            outcome.forgotten, outcome.sightings = self.screen.look(values, rows)
+            for index in outcome.forgotten:
+                outcome.failures.pop(index, None)
         if outcome.failures or outcome.forgotten:
             left_out = outcome.failures.keys() | outcome.forgotten
             rows = rows.filter(pa.array([index not in left_out for index in indexes]))
@@ -145,55 +147,3 @@ class Plan:
             "_op": equally_long("".join(changes.ops).encode(), 1),
             "_partition": repeated(partition, pa.int32(), length),
         } | ({"_changed_at": pa.array(changes.microseconds, pa.int64())} if changes.microseconds else {})
-
-    def _find_forgotten(self, values: Values, rows: pa.Table, outcome: Outcome) -> None:
-        suppression, name, key = self._policy.suppression, self._policy.layout.table, self.shape.table.key
-        for check in self._policy.checks:
-            by_key = check.table == name and set(check.columns) == set(key)
-            # Beside its key, a delete may hold made-up values.
-            if (self.shape.delete and not by_key) or not self.shape.matched.keys() >= {
-                *check.columns,
-                *check.where,
-            }:
-                continue
-            columns = [
-                self._source_texts(column, values[self.shape.matched[column]])
-                if check.form == "source"
-                else self._stored_texts(column, rows)
-                for column in check.columns
-            ]
-            for index, tag in enumerate(suppression.tags(check.table, zip(*columns, strict=True))):
-                if tag not in check.tags or index in outcome.forgotten:
-                    continue
-                found = {c: values[self.shape.matched[c]][index] for c in (*check.where, *key)}
-                if any(str(found[column]) != text for column, text in check.where.items()):
-                    continue
-                outcome.forgotten.add(index)
-                outcome.failures.pop(index, None)
-                if not (by_key and check.form == "source") and self.shape.table.envelope != "outbox":
-                    outcome.newly_forgotten[index] = self._key_tags(found, rows.slice(index, 1))
-
-    def _key_tags(self, values: dict[str, Any], row: pa.Table) -> list[Entry]:
-        suppression, name, key = self._policy.suppression, self._policy.layout.table, self.shape.table.key
-        source = {column: next(self._source_texts(column, [values[column]])) for column in key}
-        stored = {column: next(self._stored_texts(column, row)) for column in key}
-        pseudonymous = [suppression.entry(name, stored, "stored")] if stored != source else []
-        return [suppression.entry(name, source), *pseudonymous]
-
-    def _source_texts(self, name: str, values: list[Any]) -> Iterator[str]:
-        plan = self.columns.get(name)
-        read = plan.read if plan else str
-        normal = normal_form(rule_of(self.shape.table, name), plan.source) if plan else str
-        for value in values:
-            try:
-                yield _NULL if value is None else normal(read(value))
-            except Exception:
-                yield _NULL
-
-    def _stored_texts(self, name: str, rows: pa.Table) -> Iterator[str]:
-        plan = self.columns.get(name)
-        stored = rows[plan.column.physical].to_pylist() if plan else [None] * len(rows)
-        return (_NULL if value is None else as_text(value) for value in stored)
-
-
-_NULL = "\0"  # no Postgres text holds it

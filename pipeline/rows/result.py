@@ -8,7 +8,7 @@ import pyarrow as pa
 from pipeline.errors import Unusable
 from pipeline.events.changes import Change
 from pipeline.events.order import Order
-from pipeline.rows.suppression import Entry
+from pipeline.rows.forgotten import Move, Sighting
 
 
 @dataclass(kw_only=True)
@@ -17,8 +17,9 @@ class VersionedRows:
 
     rows: list[pa.Table] = field(default_factory=list)
     truncates: list[Change] = field(default_factory=list)
-    newly_forgotten: list[Entry] = field(default_factory=list)
-    forgotten_keys: set[tuple[object, ...]] = field(default_factory=set)  # of those entries, as stored
+    sightings: list[Sighting] = field(default_factory=list)
+    moves: list[Move] = field(default_factory=list)  # only where some row of the table is forgotten
+    sources: dict[int, str] = field(default_factory=dict)  # by offset, where the topic holds several tables
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Result(VersionedRows):
         self.records += later.records
         self.rows += later.rows
         self.truncates += later.truncates
-        self.newly_forgotten += later.newly_forgotten
-        self.forgotten_keys |= later.forgotten_keys
+        self.sightings += later.sightings
+        self.moves += later.moves
+        self.sources |= later.sources
         self.unlisted += later.unlisted

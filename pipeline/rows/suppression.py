@@ -1,9 +1,10 @@
 """The list of forgotten rows. It holds tags: hashes under a key of its own, which outlives any secret."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pipeline.config.settings import Config
 from pipeline.privacy.pseudonyms import DIGITS, pseudonymizer
@@ -11,16 +12,41 @@ from pipeline.privacy.rules import BaseRule, Email, Phone
 from pipeline.types.postgres import PgType
 from pipeline.types.values import as_text
 
+# A place in a table's stream is an epoch and an lsn, as one number. This one is after every change.
+NOW = 2**128
+
+# Beside a plain tag, which holds for good, there are two kinds with a number. An odd one begins what an even one ends.
+SPAN = "span"  # a key is forgotten from this place on, or no longer is: keys change hands
+HOLD = "hold"  # rows that refer to this value are forgotten, until a row that is not forgotten has it
+
 
 class Entry(NamedTuple):
     table: str
     columns: tuple[str, ...]
+    form: str  # see Form
+    tag: str  # of a span or a hold, with a colon and its number
+
+
+class Form(NamedTuple):
+    """Stored as, at its longest, `source span@customers`."""
+
     # "source" tags the source's values. "stored" tags a pseudonym, where the source's key is not known.
-    form: str
-    tag: str
+    values: str
+    kind: str = ""
+    tagged_as: str = ""  # the table's name when the tag was made, if it had another
+
+    @classmethod
+    def parse(cls, text: str) -> "Form":
+        rest, _, tagged_as = text.partition("@")
+        values, _, kind = rest.partition(" ")
+        return cls(values, kind, tagged_as)
+
+    def __str__(self) -> str:
+        return f"{self.values} {self.kind}".strip() + f"@{self.tagged_as}" * bool(self.tagged_as)
 
 
 ListName = tuple[str, tuple[str, ...], str]  # the table, the columns and the form that its entries share
+Numbered = dict[str, list[int]]  # by tag
 
 
 class SortedTags:
@@ -40,14 +66,54 @@ class SortedTags:
         return False
 
 
+def numbered(tags: Iterable[str]) -> Numbered:
+    found: Numbered = {}
+    for tag in tags:
+        found.setdefault(tag[:DIGITS], []).append(int(tag[DIGITS + 1 :]))
+    return found
+
+
+class Standing(NamedTuple):
+    """What the list says of one key or value."""
+
+    plain: bool = False
+    turns: tuple[
+        int, ...
+    ] = ()  # the numbers of its spans, in order: twice the place, plus one for a beginning
+    hold: int = 0
+
+    def at(self, place: int) -> bool:
+        """Whether a row that has it there is forgotten."""
+        passed = bisect_right(self.turns, 2 * place + 1)
+        return bool(self.turns[passed - 1] % 2) if passed else self.plain
+
+    @property
+    def held(self) -> bool:
+        return bool(self.hold % 2)
+
+    @property
+    def binds(self) -> bool:
+        """Whether the rows that refer to it are forgotten."""
+        return self.held or self.at(NOW)
+
+    def joined(self, other: "Standing") -> "Standing":
+        turns = tuple(sorted({*self.turns, *other.turns}))
+        return Standing(self.plain or other.plain, turns, max(self.hold, other.hold))
+
+
+UNLISTED = Standing()
+
+
 class Check(NamedTuple):
     """One way in which a row can turn out to be forgotten."""
 
     table: str  # whose tags
-    columns: tuple[str, ...]
+    columns: tuple[str, ...]  # of the row
     form: str
     where: dict[str, str]
-    tags: Container[str]
+    # "referred" forgets no row. It is for columns, beside the key, that other tables' ties refer to.
+    by: Literal["key", "value", "tie", "referred"]
+    tagged: tuple[str, ...]  # the columns of `table` that `columns` stand for
 
 
 class Suppression:
@@ -55,11 +121,23 @@ class Suppression:
         self, key: str, entries: Iterable[Entry] = (), lists: Mapping[ListName, Container[str]] | None = None
     ) -> None:
         """`lists` are shared, not copied."""
+        self.key = key
         self._hash = pseudonymizer(key)
-        listed: dict[ListName, set[str]] = {}
+        listed: dict[ListName, set[str]] = defaultdict(set)
         for table, columns, form, tag in entries:
-            listed.setdefault((table, columns, form), set()).add(tag)
-        self._tags = {**listed, **(lists or {})}
+            listed[table, columns, form].add(tag)
+        own = {name: numbered(tags) if Form.parse(name[2]).kind else tags for name, tags in listed.items()}
+        self._lists: dict[str, list[tuple[tuple[str, ...], Form, Container[str]]]] = defaultdict(list)
+        for (table, columns, form), tags in (*own.items(), *(lists or {}).items()):
+            self._lists[table].append((columns, Form.parse(form), tags))
+        self._renamed: dict[str, dict[str, str]] = {}
+
+    def under(self, config: Config) -> "Suppression":
+        """From now on it knows columns by their present names."""
+        self._renamed = {
+            name: self._names(config, name) for name in self._lists.keys() & config.tables.keys()
+        }
+        return self
 
     def tag(self, table: str, texts: Iterable[str]) -> str:
         return self._hash(_tagged(table, texts))
@@ -68,28 +146,83 @@ class Suppression:
         joined = self._hash.joined(_tagged(table, texts) for texts in keys).decode()
         return [joined[start : start + DIGITS] for start in range(0, len(joined), DIGITS)]
 
-    def entry(self, table: str, values: dict[str, str], form: str = "source") -> Entry:
-        return Entry(table, tuple(values), form, self.tag(table, values.values()))
+    def entry(
+        self, table: str, values: dict[str, str], form: str = "source", kind: str = "", number: int = 0
+    ) -> Entry:
+        tag = self.tag(table, values.values()) + f":{number}" * bool(kind)
+        return Entry(table, tuple(values), str(Form(form, kind)), tag)
+
+    def has_list(self, table: str) -> bool:
+        return table in self._lists
+
+    def standings(self, table: str, form: str, texts: Mapping[str, Sequence[str]]) -> dict[int, Standing]:
+        """Of those that are listed, by their index. `texts` are by column."""
+        found: dict[int, Standing] = {}
+        made: dict[object, list[str]] = {}
+        for columns, own, listed in self._of(table):
+            if own.values != form or set(columns) != texts.keys():
+                continue
+            name = own.tagged_as or table
+            if (name, columns) not in made:
+                made[name, columns] = self.tags(name, zip(*(texts[each] for each in columns), strict=True))
+            for index, tag in enumerate(made[name, columns]):
+                if tag in listed:
+                    numbers = listed[tag] if isinstance(listed, dict) else []
+                    more = (
+                        Standing(hold=max(numbers))
+                        if own.kind == HOLD
+                        else Standing(not own.kind, tuple(numbers))
+                    )
+                    found[index] = found.get(index, UNLISTED).joined(more)
+        return found
+
+    def standing(self, table: str, form: str, values: Mapping[str, str]) -> Standing:
+        return self.standings(table, form, {name: [text] for name, text in values.items()}).get(0, UNLISTED)
 
     def checks(self, config: Config, name: str) -> list[Check]:
         """For the rows of one table: by its own key first, then by other columns and by its ties."""
-        found = [Check(name, columns, form, {}, tags) for columns, form, tags in self._lists(config, name)]
+        self.under(config)
+        key, found = config.tables[name].key, []
+        for columns, form, _ in self._of(name):
+            if set(columns) == set(key):
+                found.append(Check(name, key, form.values, {}, "key", key))
+            else:
+                by: Literal["referred", "value"] = "referred" if form.kind else "value"
+                found.append(Check(name, columns, form.values, {}, by, columns))
         for tie in config.tables[name].ties:
-            parent_key = config.tables[tie.table].key
-            for columns, form, tags in self._lists(config, tie.table):
-                if sorted(columns) == sorted(parent_key):
-                    own = tuple(tie.columns[parent_key.index(column)] for column in columns)
-                    found.append(Check(tie.table, own, form, tie.where, tags))
-        key = set(config.tables[name].key)
-        return sorted(
-            found, key=lambda check: (check.table, set(check.columns), check.form) != (name, key, "source")
-        )
+            ends = tie.references or config.tables[tie.table].key
+            forms = {form.values for columns, form, _ in self._of(tie.table) if set(columns) == set(ends)}
+            found += [Check(tie.table, tie.columns, form, tie.where, "tie", ends) for form in sorted(forms)]
+        if found:
+            found += [Check(name, ends, "", {}, "referred", ends) for ends in referred(config, name)]
+        order = ("key", "value", "tie", "referred")
+        return sorted({repr(check): check for check in found}.values(), key=lambda c: order.index(c.by))
 
-    def _lists(self, config: Config, name: str) -> Iterator[tuple[tuple[str, ...], str, Container[str]]]:
-        renamed = {old: new for new, column in config.tables[name].columns.items() for old in column.was}
-        for (table, columns, form), tags in self._tags.items():
-            if table == name:
-                yield tuple(renamed.get(column, column) for column in columns), form, tags
+    def _of(self, table: str) -> Iterable[tuple[tuple[str, ...], Form, Container[str]]]:
+        renamed = self._renamed.get(table, {})
+        for columns, form, tags in self._lists.get(table, ()):
+            yield tuple(renamed.get(column, column) for column in columns), form, tags
+
+    @staticmethod
+    def _names(config: Config, name: str) -> dict[str, str]:
+        return {old: new for new, column in config.tables[name].columns.items() for old in column.was}
+
+
+def referred(config: Config, name: str) -> list[tuple[str, ...]]:
+    """The columns of this table, but for its key, that ties refer to."""
+    ends = (tie.references for table in config.tables.values() for tie in table.ties if tie.table == name)
+    return [each for each in dict.fromkeys(ends) if each and set(each) != set(config.tables[name].key)]
+
+
+def reachable(config: Config, tables: list[str]) -> list[str]:
+    """These tables, and all that are tied to them."""
+    found = list(tables)
+    for table in found:
+        tied = (
+            name for name, other in config.tables.items() if any(tie.table == table for tie in other.ties)
+        )
+        found += [name for name in tied if name not in found]
+    return found
 
 
 def bearing_on(config: Config, name: str) -> tuple[str, ...]:

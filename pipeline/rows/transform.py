@@ -22,11 +22,12 @@ from pipeline.events.order import Order
 from pipeline.events.partition import Partition
 from pipeline.events.tombstones import lone_tombstones, note_last
 from pipeline.privacy.pseudonyms import fingerprint
-from pipeline.rows.arrow import tuples
 from pipeline.rows.evolution import Shape, hints_at_new_type, learned, refuse_lookalike
 from pipeline.rows.fast_path import FastPath
 from pipeline.rows.fit import Misfit, was_replaced
+from pipeline.rows.forgotten import Known
 from pipeline.rows.layout import Layout, incompatible
+from pipeline.rows.moves import moves, with_key_change
 from pipeline.rows.plan import Outcome, Plan, Policy
 from pipeline.rows.result import Result
 from pipeline.rows.sources import with_sources
@@ -54,6 +55,7 @@ class Transformer:
         self._policy = policy
         self._secret = fingerprint(policy.pseudonym)
         self._plans: dict[ShapeKey, Plan] = {}
+        self._follows_keys = table.envelope != "outbox" and any(check.by == "key" for check in policy.checks)
         self.fast_path: FastPath | None = None
 
     def transform(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
@@ -65,7 +67,7 @@ class Transformer:
         if not self.fast_path and len(messages) > 10 * _SAMPLE:
             with suppress(Evolved, Stop):  # only to learn their shape
                 self.one_by_one(messages[:_SAMPLE], partition, order)
-        if self.fast_path:
+        if self.fast_path and not (self._follows_keys and with_key_change(messages)):
             # A change of the table, or a halt, is decided with all of the records in view.
             with suppress(NeedsSlowPath, Evolved, Stop):
                 return self._result(messages, self.fast_path.read(messages), partition, order)
@@ -119,6 +121,10 @@ class Transformer:
                 layout = replace(layout, infinite_ends=plan.new_ends | layout.infinite_ends)
         if layout != self._policy.layout:
             raise Evolved(layout)
+        if self._follows_keys:  # also past a load, which has the row under its new key
+            result.moves += moves(
+                events.changes, records.others, self._reader, self._key_of, partition.siblings
+            )
         lasts = [*events.changes[-1:], *(fast.last_change(messages, records) if fast else ())]
         result.latest = max(lasts, key=attrgetter("offset")).microseconds if lasts else 0
         if len(records.others) > len(records.upserts):
@@ -242,19 +248,18 @@ class Transformer:
                 result.unusable[changes[index].offset] = failure
         if outcome.forgotten:
             result.skipped["forgotten"] += sum(changes[index].op != NEW_KEY for index in outcome.forgotten)
-        if outcome.newly_forgotten:
-            self._forget(plan, changes, outcome, partition, result)
-
-    def _forget(
-        self, plan: Plan, changes: list[Change], outcome: Outcome, partition: Partition, result: Result
-    ) -> None:
-        result.newly_forgotten += [entry for tags in outcome.newly_forgotten.values() for entry in tags]
-        found = [changes[index] for index in outcome.newly_forgotten]
-        keys = Plan(self._shape((plan.shape.schema, True, plan.shape.fields)), self._policy)
-        result.forgotten_keys.update(tuples(keys.rows(found, partition.number)[0], self._policy.layout.key))
+        result.sightings += outcome.sightings
         # An update that ties a row to a forgotten person must take the row's earlier state away too.
-        if deletes := [replace(change, op="d") for change in found if change.op == "u"]:
+        taken = (changes[each.row] for each in outcome.sightings if each.by in ("tie", "value"))
+        if deletes := [replace(change, op="d") for change in taken if change.op == "u"]:
+            keys = Plan(self._shape((plan.shape.schema, True, plan.shape.fields)), self._policy)
             result.rows.append(keys.rows(deletes, partition.number)[0])
+
+    def _key_of(self, row: dict[str, Any], schema: Schema | None) -> Known | None:
+        key = schema, True, tuple(row)
+        if not (key in self._plans or match_fields(self._table, row, schema).keys() >= set(self._table.key)):
+            return None
+        return self._plan(key).screen.known(self._table.key, row.__getitem__)
 
     def _refuse_new_type(self, plan: Plan, changes: list[Change], outcome: Outcome) -> None:
         """With no schema, only values show a change of type. A later value of the old type shows a stray."""

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from pipeline.clickhouse import conditions, dead_letters, ledger
+from pipeline.clickhouse import conditions, dead_letters, ledger, renamed
 from pipeline.clickhouse.conditions import WHOLE_TABLE, Condition
 from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.ledger import Ledger
@@ -48,6 +48,7 @@ def survey(
     config = connections.config
     # Before the ledger, which is written before them.
     commits = connections.cluster.commits([partition for own in owned.values() for partition in own])
+    renamed.carry_over(connections.server, config)
     inventory = Inventory(connections.server, list(owned), config.kafka.group)
     bearing = {table for name in owned for table in bearing_on(config, name)}
     inventory.load(bearing, tag_lists)

@@ -6,11 +6,11 @@ from functools import partial
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.target import Target
 from pipeline.config.settings import Config
-from pipeline.tools.erasure.forget import look
+from pipeline.rows.forgotten import Values
+from pipeline.tools.erasure.forget import survey
 from pipeline.tools.erasure.related import Untied, untied
 from pipeline.tools.erasure.request import Person
 from pipeline.tools.erasure.search import Search
-from pipeline.tools.erasure.stored import Values
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,15 @@ class Belongings:
 
 
 def belongings(server: Server, config: Config, table: str, people: list[Person]) -> Belongings:
-    findings, targets = look(server, config, [table], partial(Search.add_people, table=table, people=people))
+    trail = survey(server, config, [table], partial(Search.add_people, table=table, people=people))[0]
+    found, copies = trail.findings, trail.copies
     return Belongings(
-        {name: targets[name] for name in findings.present},
-        findings.present,
-        {name: set() for name in findings.present},
+        {name: copy.target for name, copy in copies.items()},
+        {name: {copy.as_stored(key) for key in found.present[name]} for name, copy in copies.items()},
+        {
+            name: {(copy.as_stored(key), n) for key, n in found.versions(name)}
+            for name, copy in copies.items()
+        },
         untied(config, [table]),
-        findings.warnings,
+        found.warnings,
     )

@@ -1,82 +1,100 @@
-"""The order of an erasure: shut the door, wait for those already inside, then delete."""
+"""What `forget` searches: the live tables, and those that the config has since renamed."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from pipeline.clickhouse import catalog, suppressed
-from pipeline.clickhouse.failures import Stale
-from pipeline.clickhouse.purge import drop_retired
+from pipeline.clickhouse import renamed, suppressed
+from pipeline.clickhouse.erasure import erase as erasing
+from pipeline.clickhouse.erasure.copies import Copies, Copy
+from pipeline.clickhouse.erasure.trail import Trail
+from pipeline.clickhouse.failures import Missing
 from pipeline.clickhouse.server import Server
-from pipeline.clickhouse.target import Target, open_target
+from pipeline.clickhouse.target import Target
 from pipeline.config.settings import Config
+from pipeline.errors import BadUsage, Halt
+from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
+from pipeline.rows.forgotten import Values
+from pipeline.rows.layout import configured
 from pipeline.rows.suppression import Entry, Suppression
-from pipeline.tools.erasure import stored
+from pipeline.rows.suppression import reachable as reachable
 from pipeline.tools.erasure.search import Findings, Search
 
 Subject = Callable[[Search], None]  # tells a search whom to look for
 
 
-def reachable(config: Config, tables: list[str]) -> list[str]:
-    """These tables, and all that are tied to them."""
-    found = list(tables)
-    for table in found:
-        tied = (
-            name for name, other in config.tables.items() if any(tie.table == table for tie in other.ties)
-        )
-        found += [name for name in tied if name not in found]
-    return found
+@dataclass
+class Tally:
+    """Counts by table, which name nobody."""
+
+    removed: dict[str, int] = field(default_factory=dict)
+    earlier: dict[str, int] = field(default_factory=dict)  # versions of rows that are somebody else's now
+    shared: dict[str, int] = field(default_factory=dict)  # rows that stay, since others point at them too
+    matched: set[str] = field(default_factory=set)  # the tables that have anything of the person
+    warnings: set[str] = field(default_factory=set)
+
+
+def tally(trails: list[Trail]) -> Tally:
+    made = Tally(warnings={warning for trail in trails for warning in trail.findings.warnings})
+    for name in dict.fromkeys(name for trail in trails for name in trail.copies):
+        found = [trail.findings for trail in trails]
+        rows: set[Values] = set().union(*(each.rows[name] for each in found))
+        made.removed[name] = len(rows)
+        if earlier := set().union(*(each.versions(name) - each.single[name] for each in found)):
+            made.earlier[name] = len(earlier)
+        if shared := max(len(each.shared[name]) for each in found):
+            made.shared[name] = shared
+        if any(each.present[name] or each.single[name] for each in found):
+            made.matched.add(name)
+    return made
+
+
+def survey(
+    server: Server, config: Config, tables: list[str], subject: Subject, given: Suppression | None = None
+) -> list[Trail]:
+    """Changes nothing. The first is of the live tables. One that is not stored yet is left to the worker."""
+    names = reachable(config, tables)
+    while True:
+        copies = Copies(server, config, names)
+        try:
+            listed = given or suppressed.suppression(server, config, suppressed.tag_lists(server, names, {}))
+            trails = _follow(server, config, tables, subject, copies, listed)
+            if copies.are_current():
+                return trails
+        except (Missing, BadUsage):
+            if copies.are_current():
+                raise
 
 
 def look(
     server: Server, config: Config, tables: list[str], subject: Subject, key: str = ""
 ) -> tuple[Findings, dict[str, Target]]:
-    """Changes nothing. Tables that are not stored yet are left out: the worker will follow their ties."""
-    begun = [name for name in reachable(config, tables) if name in tables or catalog.load(server, name).live]
-    opened = {name: open_target(server, config, name, create=False) for name in begun}
-    targets = {name: target for name, target in opened.items() if target.id}
-    search = Search(config, targets, Suppression(key))
-    subject(search)
-    return search.findings, targets
+    trail = survey(server, config, tables, subject)[0]
+    return trail.findings, {name: copy.target for name, copy in trail.copies.items()}
 
 
-def erase(server: Server, config: Config, tables: list[str], subject: Subject) -> dict[str, int]:
-    """Returns how many keys it removed from each table. It is safe to run again, also after a crash."""
-    key = suppressed.key(server, config)
-    removed: dict[str, int] = {}
-    waited = False
-    while True:
-        findings, targets = look(server, config, tables, subject, key)
-        new = findings.entries - set(suppressed.load(server))
-        # An insert in flight may bring more tied rows, so look again until nothing more turns up.
-        if new or not waited:
-            suppressed.add(server, new)
-            stored.wait_for_inserts(server)
-            waited = True
-            continue
-        # Tied rows first: after a crash they could not be found without the rows that they are tied to.
-        for name, keys in reversed(findings.present.items()):
-            if keys:
-                stored.delete(targets[name], keys)
-            removed[name] = max(removed.get(name, 0), len(keys))
-        for name in reachable(config, tables):  # also one whose first load is not finished
-            _restart_rebuild(server, name)
-        live = {name: catalog.load(server, name).live for name in targets}
-        if all(now and now.generation == targets[name].layout.generation for name, now in live.items()):
-            return removed
+def erase(server: Server, config: Config, tables: list[str], subject: Subject) -> Tally:
+    """It is safe to run again, also after a crash."""
+    renamed.carry_over(server, config)
+
+    def look_again(copies: Copies, suppression: Suppression) -> list[Trail]:
+        try:
+            return _follow(server, config, tables, subject, copies, suppression)
+        except BadUsage:
+            if copies.are_current():
+                raise
+            raise Missing from None
+
+    return tally(erasing.erase(server, config, tables, look_again, thorough=True))
 
 
 def listed(entries: list[Entry]) -> Subject:
-    """Everyone whose stored key has a tag. Tags cannot be looked up, so every key is read."""
-    tags = {entry.tag for entry in entries}
+    """Everyone on the list, once these entries are."""
+    named = {entry.table for entry in entries}
 
     def subject(search: Search) -> None:
-        for table in {entry.table for entry in entries} & search.targets.keys():
-            keys = stored.all_keys(search.targets[table])
-            search.add_stored_keys(
-                table, [k for k in keys if any(e.tag in tags for e in search.tags(table, k))]
-            )
+        for table in search.copies:
+            if table in named or search.suppression.has_list(table):
+                search.add_listed(table)
 
     return subject
 
@@ -84,17 +102,58 @@ def listed(entries: list[Entry]) -> Subject:
 def sweep(config: Config, target: Target) -> None:
     """For a rebuilt table: under a new secret, a person's early events pass before a later one names them."""
     table = target.layout.table
-    search = Search(config, {table: target}, target.policy.suppression)
-    listed([entry for entry in suppressed.load(target.server) if entry.table == table])(search)
-    if keys := search.findings.present.get(table):
-        stored.delete(target, keys)
+
+    def look_again(copies: Copies, suppression: Suppression) -> list[Trail]:
+        search = Search(
+            config, {table: Copy(table, target)}, suppression, lasting=False, live=copies.witnesses
+        )
+        search.add_listed(table)
+        search.follow()
+        return [search]
+
+    erasing.erase(target.server, config, [table], look_again, thorough=False)
 
 
-def _restart_rebuild(server: Server, table: str) -> None:
-    """A rebuild's table may be under other rules or another secret, so it is dropped and filled anew."""
-    while (generations := catalog.load(server, table)).shadow:
-        with suppress(Stale):
-            anew = replace(generations.shadow, generation=generations.shadow.generation + 1)
-            catalog.add(server, anew, catalog.at_revision(server, table, generations.revision))
-            break
-    drop_retired(server, table)
+def _follow(
+    server: Server,
+    config: Config,
+    tables: list[str],
+    subject: Subject,
+    copies: Copies,
+    suppression: Suppression,
+) -> list[Trail]:
+    secret, names = fingerprint(pseudonymizer(config.secret())), reachable(config, tables)
+    for copy in copies.live.values():
+        configured(copy.target.layout, copy.settings, secret)  # it halts where the config has changed
+    # The worker leaves a table that the config has renamed or dropped as it is, rows and views.
+    former: list[dict[str, Copy]] = []
+    warnings = set()
+    for layout in renamed.unconfigured(server, config):
+        name = renamed.present_name(config, layout.table, layout.stream)
+        if name not in (None, *names) or not (opened := copies.opened({name or names[0]: layout})):
+            continue
+        if name and opened[name].has_the_key and opened[name].follows_the_config(opened[name].key):
+            former.append(opened)
+        else:
+            warnings.add(
+                f"ClickHouse still has the table {layout.table}, which the config does not describe, so it was not "
+                f"searched. Put its entry back, or drop its views and its tables in {server.cdc_database}."
+            )
+    together = {name: copy for each in former for name, copy in each.items()}
+    base = together | copies.live
+    if not any(name in base or copies.generations[name].live for name in tables) and tables:
+        raise Halt(
+            "not-stored", f"ClickHouse has no such table for {tables[0]}.", "Run `brew-cdc run` first."
+        )
+    trails: list[Trail] = []
+    for chosen in [base] + [base | together | each for each in former]:
+        search = Search(
+            config,
+            {name: chosen[name] for name in names if name in chosen},
+            suppression,
+            live=copies.witnesses,
+        )
+        subject(search)
+        search.follow().warnings.update(warnings)
+        trails.append(search)
+    return trails

@@ -5,17 +5,25 @@ from typing import Any
 
 from pipeline.common.wording import counted
 from pipeline.config.settings import Config
+from pipeline.tools.erasure.forget import Tally
+from pipeline.tools.erasure.related import Untied
 
 
-def receipt(config: Config, removed: dict[str, int], warnings: set[str], *, dry_run: bool) -> dict[str, Any]:
-    tables = {name: config.tables[name] for name in removed}
+def receipt(
+    config: Config, found: Tally, untied: list[Untied], reason: str = "", *, dry_run: bool
+) -> dict[str, Any]:
+    tables = {name: config.tables[name] for name in found.removed}
     sources = ", ".join(".".join(table.source_table(name)) for name, table in tables.items())
     return {
         "at": datetime.now(UTC).isoformat(timespec="seconds"),
         "dry_run": dry_run,
         "database": config.clickhouse.database,
-        "removed": removed,
-        "warnings": sorted(warnings),
+        "reason": reason,
+        "removed": found.removed,
+        "earlier_versions": found.earlier,
+        "kept_shared": found.shared,
+        "untied": [each._asdict() for each in untied],
+        "warnings": sorted(found.warnings),
         "remains": {
             "Postgres": f"The source rows ({sources}) and their WAL. Delete them there.",
             "Kafka": f"The raw events ({', '.join(t.stream for t in tables.values())}), until they expire.",
@@ -30,8 +38,24 @@ def as_lines(made: dict[str, Any]) -> list[str]:
     verb = "Would erase" if made["dry_run"] else "Erased"
     return [
         f"{verb} from {made['database']} at {made['at']}, with all history:",
-        *(f"  {table}: {counted(count, 'row')}" for table, count in made["removed"].items()),
-        *(f"Warning: {warning}" for warning in made["warnings"]),
+        *findings(made),
+        *([f"Reason: {made['reason']}"] if made["reason"] else []),
         "No replay, retry, rebuild or repair will bring them back. What remains elsewhere:",
         *(f"  {place}: {what}" for place, what in made["remains"].items()),
     ]
+
+
+def findings(made: dict[str, Any]) -> list[str]:
+    """What is shown before `forget` asks, too."""
+    lines = []
+    for table, count in made["removed"].items():
+        earlier, shared = made["earlier_versions"].get(table), made["kept_shared"].get(table)
+        lines.append(f"  {table}: {counted(count, 'row')}")
+        if earlier:
+            lines[-1] += f", and {counted(earlier, 'earlier version')} of rows that are somebody else's now"
+        if shared:
+            lines[-1] += f"; {counted(shared, 'row')} kept, which others point at too"
+    if made["untied"]:
+        lines.append("Not searched, since no tie leads there. These tables look related:")
+        lines += [f"  {each['table']}: {each['why']}" for each in made["untied"]]
+    return lines + [f"Warning: {warning}" for warning in made["warnings"]]

@@ -19,11 +19,8 @@ from pipeline.clickhouse.target import Target
 from pipeline.common.retry import Retry
 from pipeline.config.settings import Config
 from pipeline.errors import BadUsage, Halt, Problem, Unavailable, Unusable
-from pipeline.events.changes import Change
 from pipeline.events.cuts import loaded_position
-from pipeline.events.envelope import Source
 from pipeline.privacy.rules import BaseRule
-from pipeline.rows.arrow import tuples
 from pipeline.rows.layout import Layout
 from pipeline.rows.plan import LazyValues
 from pipeline.rows.result import VersionedRows
@@ -103,15 +100,7 @@ class SourceRanges(SourceTable):
         rows, outcome = plan.convert_loaded(printed, values, len(columns[0].texts), *place)
         if plan.new_ends:
             raise Evolved(replace(layout, infinite_ends=plan.new_ends | layout.infinite_ends))
-        found = [
-            Change(0, "r", {name: values[name][index] for name in self._table.key}, None, Source())
-            for index in outcome.newly_forgotten
-        ]
-        return VersionedRows(
-            rows=[rows],
-            newly_forgotten=[entry for tags in outcome.newly_forgotten.values() for entry in tags],
-            forgotten_keys=set(tuples(self._keys.rows(found, 0)[0], layout.key)) if found else set(),
-        ), outcome.failures
+        return VersionedRows(rows=[rows], sightings=outcome.sightings), outcome.failures
 
 
 class RangeLoader:

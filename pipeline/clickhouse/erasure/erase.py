@@ -1,0 +1,85 @@
+"""The order of an erasure: shut the door, wait for those already inside, then delete."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from pipeline.clickhouse import catalog, suppressed, tables
+from pipeline.clickhouse.erasure import stored
+from pipeline.clickhouse.erasure.copies import Copies
+from pipeline.clickhouse.erasure.replicas import wait_for_inserts
+from pipeline.clickhouse.erasure.trail import Trail
+from pipeline.clickhouse.failures import Missing, Stale
+from pipeline.clickhouse.purge import drop_retired
+from pipeline.clickhouse.server import Server
+from pipeline.config.settings import Config
+from pipeline.rows.suppression import Suppression, reachable
+
+Look = Callable[[Copies, Suppression], list[Trail]]  # it changes nothing
+
+
+def erase(server: Server, config: Config, start: list[str], look: Look, *, thorough: bool) -> list[Trail]:
+    """Returns all that it followed and deleted. It is safe to run again, also after a crash.
+
+    A `thorough` one waits for every insert, and makes every unfinished rebuild start over.
+    """
+    names, key = reachable(config, start), suppressed.key(server, config)
+    lists: suppressed.TagLists = {}
+    done: list[Trail] = []
+    shut = not thorough
+    while True:
+        wait_for_inserts(server, None if thorough else names)
+        lists = suppressed.tag_lists(server, names, lists)
+        suppression = Suppression(key, lists={name: each.tags for name, each in lists.items()}).under(config)
+        copies = Copies(server, config, names)
+        try:
+            trails = look(copies, suppression)
+            new = {entry for trail in trails for entry in trail.findings.entries}
+            # An insert in flight may bring more tied rows, so look again until nothing more turns up.
+            if new or not shut:
+                suppressed.add(server, new)
+                unreached = {name for trail in trails for name in trail.findings.unreached}
+                # Before anything is deleted: a table that goes live later must not need it to be searched.
+                restart_rebuilds(server, names if thorough else unreached & copies.shadows.keys())
+                shut = True
+            elif copies.are_current():
+                _delete(trails)
+                done += trails
+                if copies.are_current():
+                    return done
+        except Missing:
+            if Copies(server, config, names).generations == copies.generations:
+                raise
+
+
+def restart_rebuilds(server: Server, names: Iterable[str]) -> None:
+    """A rebuild's table may be under other rules or another secret, so it is dropped and filled anew."""
+    for name in names:
+        while (generations := catalog.load(server, name)).shadow:
+            with suppress(Stale):
+                anew = replace(generations.shadow, generation=generations.shadow.generation + 1)
+                catalog.add(server, anew, catalog.at_revision(server, name, generations.revision))
+                wait_for_inserts(
+                    server
+                )  # its swap may have passed its fence, and must not find the table gone
+                break
+        if len(generations.layouts) > 1 or generations.shadow:
+            drop_retired(server, name)
+
+
+def _delete(trails: list[Trail]) -> None:
+    """Tied rows first: after a crash they could not be found without the rows that they are tied to."""
+    seen = set()
+    for trail in reversed(trails):
+        found = trail.findings
+        for name in reversed(list(dict.fromkeys([*trail.order, *found.moved]))):
+            copy, keys, single = trail.copies[name], found.present[name], found.versions(name)
+            work = copy.target.id, frozenset(keys), frozenset(single)
+            if (keys or single) and work not in seen:
+                seen.add(work)
+                key = copy.physical(copy.key)
+                ends = stored.as_deletes(copy.target, key, single - found.single[name])
+                stored.delete(copy.target, keys, single, found.unshown[name], key)
+                if ends:
+                    copy.target.insert(ends, "1", tables.HISTORY)

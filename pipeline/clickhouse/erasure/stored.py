@@ -1,0 +1,229 @@
+"""Finds and deletes stored rows. Values travel as data, never in a statement's text, which ClickHouse logs."""
+
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from pipeline.clickhouse import tables, views
+from pipeline.clickhouse.erasure.replicas import on_each, wait_for_rows
+from pipeline.clickhouse.erasure.replicas import wait_for_inserts as wait_for_inserts
+from pipeline.clickhouse.sql import identifier, identifiers, literal
+from pipeline.clickhouse.target import Target
+from pipeline.errors import Unavailable
+from pipeline.rows.arrow import VERSION, row_schema, rows_of, tuples
+from pipeline.rows.forgotten import Known, Move, packed, place_of
+from pipeline.rows.forgotten import Values as Values
+from pipeline.rows.origins import LEFT, MOVED
+
+_KEYS_PER_SCAN = 500_000
+_WORDS = ", ".join(
+    f"toUInt64(bitShiftRight(_version, {192 - 64 * place})) AS {word}" for place, word in enumerate(VERSION)
+)
+
+
+class Version(NamedTuple):
+    """One stored row of a key."""
+
+    number: int
+    place: int
+    suffix: str  # of the table that has it
+    deleted: bool
+    values: Values  # of the columns that were asked for
+
+    @property
+    def is_row(self) -> bool:
+        return not self.deleted and self.suffix != tables.MOVED
+
+
+def find_keys(target: Target, columns: Sequence[str], values: set[Values]) -> set[Values]:
+    """The keys of all rows that have, or ever had, one of these values in these physical columns."""
+    if not values:
+        return set()
+    found = _read(target, _keys_where(target, target.among_given(columns)), columns, values)
+    return set(tuples(found, target.layout.key))
+
+
+def all_keys(target: Target) -> Iterator[Values]:
+    """In slices, so that memory does not grow with the table."""
+    rows = target.server.value(f"SELECT count() FROM {target.server.table(target.layout.physical)}")
+    slices = rows // _KEYS_PER_SCAN + 1
+    for number in range(slices):
+        part = f"sipHash64({identifiers(target.layout.key)}) % {slices} = {number}"
+        yield from tuples(target.read(_keys_where(target, part)), target.layout.key)
+
+
+def versions(
+    target: Target, key: Sequence[str], keys: Collection[Values], columns: Sequence[str] = ()
+) -> dict[Values, list[Version]]:
+    """All that is stored under these keys, oldest first. `key` gives the order of their physical columns."""
+    if not keys:
+        return {}
+    named = list(dict.fromkeys([*key, *columns]))
+    each = (
+        f"SELECT {identifiers(named)}, _version, _lsn, _deleted, "
+        f"{literal(name.removeprefix(target.layout.physical))} AS _op "
+        f"FROM {target.server.table(name)} WHERE {target.among_given(key)}"
+        for name in tables.family(target.layout)
+    )
+    query = f"SELECT {_sent(target, named)}, {_WORDS}, _lsn, _deleted, _op FROM ({' UNION ALL '.join(each)}) AS _row"
+    rows, found = _read(target, query, key, keys), defaultdict(list)
+    own = tuples(rows, (*VERSION, "_lsn", "_op", "_deleted"))
+    values = tuples(rows, columns) if columns else [()] * len(rows)
+    for row_key, (*words, lsn, suffix, deleted), row_values in zip(
+        tuples(rows, key), own, values, strict=True
+    ):
+        found[row_key].append(
+            Version(packed(words), place_of(words[0], lsn), str(suffix), bool(deleted), row_values)
+        )
+    return {row_key: sorted(rows, key=lambda version: version.number) for row_key, rows in found.items()}
+
+
+def live_holders(
+    target: Target, key: Sequence[str], columns: Sequence[str], values: Collection[Values]
+) -> list[tuple[Values, Values]]:
+    """The key and the values of each row that has one of these values now."""
+    if not values:
+        return []
+    among, own_key = target.among_given(columns), identifiers(key)
+    ever = f"SELECT {own_key} FROM {target.server.table(target.layout.physical)} WHERE {among}"
+    query = (
+        f"SELECT {_sent(target, list(dict.fromkeys([*key, *columns])))} FROM (SELECT * FROM "
+        f"({views.live_rows(target.server, target.layout)}) WHERE ({own_key}) IN ({ever}) AND {among}) AS _row"
+    )
+    rows = _read(target, query, columns, values)
+    return list(zip(tuples(rows, key), tuples(rows, columns), strict=True))
+
+
+def moves(target: Target, key: Sequence[str], keys: Collection[Values]) -> list[Move]:
+    """The key changes from and to these keys: those in the journal, and the older ones that a history shows."""
+    layout, server, found = target.layout, target.server, []
+    # With no lsn, the two halves in a history have nothing in common.
+    sources = {tables.HISTORY: ("_epoch, _lsn", "_op != 'r'", "_deleted")} if layout.history else {}
+    sources = {} if layout.offset_ordered else sources
+    if keys and tables.tracks_origins(server, layout):
+        sources[tables.MOVED] = "_record, _partition", f"_op IN ('{LEFT}', '{MOVED}')", f"_op = '{LEFT}'"
+    for suffix, (event, half, leaves) in sources.items() if keys else ():
+        rows = f"FROM {server.table(layout.physical + suffix)} WHERE {half}"
+        query = (
+            f"SELECT DISTINCT {_sent(target, key)}, {_WORDS}, _lsn, _leaves AS _deleted, _event AS _op FROM "
+            f"(SELECT {identifiers(key)}, _version, _lsn, toUInt8({leaves}) AS _leaves, toString(({event})) AS _event "
+            f"{rows} AND ({event}) IN (SELECT {event} {rows} AND {target.among_given(key)})) AS _row"
+        )
+        read = _read(target, query, key, keys)
+        events: dict[object, tuple[dict[Values, Any], dict[Values, Any]]] = defaultdict(lambda: ({}, {}))
+        for row_key, (name, left, *place) in zip(
+            tuples(read, key), tuples(read, ("_op", "_deleted", "_epoch", "_position", "_lsn")), strict=True
+        ):
+            events[name][bool(left)][row_key] = place
+        for new, old in events.values():
+            if len(new) == len(old) == 1 and new.keys() != old.keys():
+                ((epoch, position, lsn),) = old.values()
+                arrived = 0 if layout.offset_ordered else place_of(epoch, lsn)
+                found.append(Move(Known(*old), Known(*new), place_of(epoch, max(position, lsn)), arrived))
+    return found
+
+
+def delete(
+    target: Target,
+    keys: set[Values],
+    single: Collection[tuple[Values, int]] = (),
+    unshown: Collection[Values] = (),
+    key: Sequence[str] = (),
+) -> None:
+    """Returns once no query on any replica can see these keys, or these `single` versions.
+
+    The `unshown` keys leave the table of rows, but not its history.
+    """
+    server, layout, key, run = target.server, target.layout, key or target.layout.key, uuid.uuid4().hex
+    marked = [(each, "") for each in keys] + [(each, "rows") for each in unshown]
+    marked += [(each, str(version)) for each, version in single]
+    given, structure = target.given(_table(target, key, [each for each, _ in marked]), key)
+    server.insert_arrow(
+        f"{server.cdc}.erasing (run, digest) SELECT '{run}', sipHash128({target.given_values(key)}, mark) "
+        f"FROM input({literal(structure + ', mark String')})",
+        given.append_column("mark", pa.array([mark for _, mark in marked], pa.string())),
+    )
+    # Each replica runs the mutation against its own copy of that list.
+    wait_for_rows(server, f"{server.cdc}.erasing", f"run = '{run}'")
+
+    def listed(name: str) -> str:
+        marks = ["''"] + ["toString(_version)"] * bool(single) + ["'rows'"] * (name == layout.physical)
+        digests = f"(SELECT digest FROM {server.cdc}.erasing WHERE run = '{run}')"
+        return " OR ".join(f"sipHash128({identifiers(key)}, {mark}) IN {digests}" for mark in marks)
+
+    conditions = {name: listed(name) for name in tables.family(layout)}
+    for name, condition in conditions.items():
+        server.execute(f"ALTER TABLE {server.table(name)} DELETE WHERE {condition}", mutations_sync=0)
+    # Polled, since a large table takes longer than any HTTP timeout.
+    unfinished = (
+        f"database = {literal(server.cdc_database)} AND position(command, '{run}') > 0 AND NOT is_done"
+    )
+    pause = 0.02
+    while True:
+        waiting = on_each(server, "latest_fail_error_code_name AS error", "system.mutations", unfinished)
+        if error := next((row["error"] for row in waiting if row["error"]), None):
+            raise Unavailable(
+                f"ClickHouse could not delete the rows ({error}). Mend that, and run this again."
+            )
+        if not waiting:
+            # A replica may not have heard of the mutation yet, and a replay may have stored a single version again.
+            left = [
+                n for n, each in conditions.items() if on_each(server, "DISTINCT 1", server.table(n), each)
+            ]
+            if not left:
+                break
+            for name in left:
+                server.execute(
+                    f"ALTER TABLE {server.table(name)} DELETE WHERE {conditions[name]}", mutations_sync=0
+                )
+        time.sleep(pause := min(pause * 2, 1))
+    server.execute(f"ALTER TABLE {server.cdc}.erasing DROP PARTITION '{run}'")
+
+
+def as_deletes(target: Target, key: Sequence[str], single: Collection[tuple[Values, int]]) -> pa.Table | None:
+    """What takes the place of those that are updates in the history, or the version before would seem to last."""
+    if not (single and target.layout.history):
+        return None
+    history = target.server.table(target.layout.physical + tables.HISTORY)
+    query = (
+        f"SELECT {_sent(target, key)}, {_WORDS}, _lsn, toUnixTimestamp64Micro(_row._changed_at) AS _changed_at FROM "
+        f"(SELECT * EXCEPT _epoch FROM {history} WHERE _op = 'u' AND {target.among_given(key)}) AS _row"
+    )
+    rows = _read(target, query, key, {each for each, _ in single})
+    own = zip(tuples(rows, key), map(packed, tuples(rows, VERSION)), strict=True)
+    rows = rows.filter(pa.array([each in single for each in own], pa.bool_()))
+    fixed = {
+        "_op": pa.array(["d"] * len(rows), pa.string()),
+        "_deleted": pa.array([1] * len(rows), pa.uint8()),
+    }
+    return rows_of(rows.schema, len(rows), {name: rows[name] for name in rows.column_names} | fixed)
+
+
+def _read(target: Target, query: str, columns: Sequence[str], values: Collection[Values]) -> pa.Table:
+    return target.read(query, _table(target, columns, values), columns)
+
+
+def _sent(target: Target, columns: Sequence[str]) -> str:
+    """In the types that Arrow carries, from a subquery named _row."""
+    types = target.layout.clickhouse_types()
+    kinds = {name: types[name].replace("UUID", "String").replace("Time64(6)", "String") for name in columns}
+    return ", ".join(f"CAST(_row.{identifier(n)} AS {kind}) AS {identifier(n)}" for n, kind in kinds.items())
+
+
+def _keys_where(target: Target, condition: str) -> str:
+    key = identifiers(target.layout.key)
+    each = (
+        f"SELECT {key} FROM {target.server.table(name)} WHERE {condition}"
+        for name in tables.family(target.layout)
+    )
+    return f"SELECT DISTINCT {target.key_selection()} FROM ({' UNION ALL '.join(each)}) AS _row"
+
+
+def _table(target: Target, columns: Sequence[str], values: Collection[Values]) -> pa.Table:
+    schema = row_schema(target.layout)
+    by_column = zip(columns, zip(*values, strict=True), strict=True)
+    return pa.table({name: pa.array(column, schema.field(name).type) for name, column in by_column})

@@ -1,0 +1,63 @@
+"""For how long a key was one row's. Keys change, and another row may take the one that was left."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from pipeline.clickhouse.erasure.stored import Version
+from pipeline.rows.forgotten import Known, Move
+from pipeline.rows.suppression import NOW, Standing
+
+
+class Claim(NamedTuple):
+    """The row that had this key at this place is the person's."""
+
+    key: Known
+    place: int = NOW
+    since: int = 0  # where it took the key, if that is known
+    onward: bool = True  # and stays theirs under a later key. A tied row may not.
+
+
+class Tenure(NamedTuple):
+    since: int
+    until: int  # NOW while it lasts
+
+    def covers(self, place: int) -> bool:
+        """A row that only a repair has written has no place."""
+        return self.since <= place <= self.until or (not place and self.until == NOW)
+
+
+def tenure_of(claim: Claim, stored: Sequence[Version], moves: Sequence[Move], standing: Standing) -> Tenure:
+    """Only a key change tells two rows apart. One that is deleted and inserted again is the same."""
+    ends = {move.left for move in moves if move.old.stored == claim.key.stored}
+    listed = {turn // 2 - 1 for turn in standing.turns if not turn % 2}
+    place, last = claim.place, max(ends | listed, default=None)
+    vacant = last is not None and not is_taken(stored, last) and (last in ends or not standing.at(NOW))
+    if place == NOW and vacant:
+        place = last or 0  # its last holder is meant
+    until = min((end for end in ends | listed if end >= place), default=NOW)
+    since = max((end + 1 for end in ends | listed if end < place), default=0)
+    if standing.at(place) and not standing.plain:
+        since = max([since, *[turn // 2 for turn in standing.turns if turn % 2 and turn // 2 <= place][-1:]])
+    # The change itself is left out, so that reading it again does not lead on to the new key.
+    return Tenure(max(since, claim.since), until - (until in ends and not claim.onward))
+
+
+def is_taken(stored: Sequence[Version], after: int) -> bool:
+    return any(version.is_row and version.place > after for version in stored)
+
+
+def turns_for(tenure: Tenure, standing: Standing) -> Iterator[int]:
+    """What the list lacks, to say that the key is forgotten for this long."""
+    if not standing.at(tenure.since):
+        yield 2 * tenure.since + 1
+    for turn in standing.turns:
+        if tenure.since < turn // 2 <= tenure.until and not standing.at(turn // 2):
+            yield turn + 1
+    if tenure.until != NOW and all(turn // 2 != tenure.until + 1 for turn in standing.turns):
+        yield 2 * (tenure.until + 1)
+
+
+def forgotten_tenures(standing: Standing) -> Iterator[int]:
+    """A place within each."""
+    starts = [0, *(turn // 2 for turn in standing.turns)]
+    return (place for place in starts if standing.at(place))

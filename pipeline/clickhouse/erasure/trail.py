@@ -1,0 +1,311 @@
+"""Follows a person through key changes and ties: which stored rows are theirs, and which tags will keep them away."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from operator import eq
+from typing import Any
+
+from pipeline.clickhouse.erasure import stored
+from pipeline.clickhouse.erasure.copies import Copy
+from pipeline.clickhouse.erasure.stored import Version
+from pipeline.clickhouse.erasure.tenure import Claim, Tenure, is_taken, tenure_of, turns_for
+from pipeline.config.settings import Config
+from pipeline.config.ties import Tie
+from pipeline.rows.forgotten import Known, Move, Values, equals
+from pipeline.rows.suppression import HOLD, NOW, SPAN, UNLISTED, Entry, Standing, Suppression, referred
+
+Names = tuple[str, ...]
+Single = tuple[Values, int]  # a key and a version
+
+
+_BY_TABLE: Callable[[], Any] = partial(defaultdict, set)
+
+
+@dataclass
+class Findings:
+    """By table. Keys are in the config's order."""
+
+    present: dict[str, set[Values]] = field(
+        default_factory=_BY_TABLE
+    )  # keys that are the person's in every stored version
+    single: dict[str, set[Single]] = field(
+        default_factory=_BY_TABLE
+    )  # their versions of keys that others have had too
+    unshown: dict[str, set[Values]] = field(
+        default_factory=_BY_TABLE
+    )  # of those keys, the ones that they had last
+    moved: dict[str, set[Single]] = field(
+        default_factory=_BY_TABLE
+    )  # their versions of rows that are somebody else's now
+    rows: dict[str, set[Values]] = field(default_factory=_BY_TABLE)  # each row once, under its last key
+    shared: dict[str, set[Values]] = field(
+        default_factory=_BY_TABLE
+    )  # rows that stay, since others point at them too
+    entries: set[Entry] = field(default_factory=set)  # those that the list lacks
+    unreached: set[str] = field(default_factory=set)  # tables with a tie that could not be followed
+    warnings: set[str] = field(default_factory=set)
+
+    def versions(self, table: str) -> set[Single]:
+        whole = self.present[table]
+        return {each for each in self.single[table] | self.moved[table] if each[0] not in whole}
+
+
+class Trail:
+    """Tied rows that it finds are forgotten for good if it is `lasting`, else for as long as they are tied."""
+
+    def __init__(
+        self,
+        config: Config,
+        copies: dict[str, Copy],
+        suppression: Suppression,
+        *,
+        lasting: bool = True,
+        live: dict[str, Copy] | None = None,
+    ) -> None:
+        """`live` tells who else points at a row, where `copies` are not filled yet."""
+        self.config, self.copies, self.suppression = config, copies, suppression
+        self.findings = Findings()
+        self.order: dict[str, None] = {}  # the tables, as they were reached
+        self._lasting = lasting
+        self._live = live or copies
+        self._moves: dict[tuple[str, Values], list[Move]] = defaultdict(list)
+        self._tenures: dict[tuple[str, Values], list[Tenure]] = defaultdict(list)
+        self._pending: list[tuple[str, list[Claim], bool]] = []
+        # Values beside keys that ties refer to, by table and columns. They are followed last.
+        self._referred: dict[tuple[str, Names], dict[Values, Known]] = defaultdict(dict)
+        self._followed: set[tuple[str, Names, Values]] = set()
+
+    def note_moves(self, table: str, moves: Iterable[Move]) -> None:
+        for move in moves:
+            for end in (move.old, move.new):
+                self._moves[table, end.stored].append(move)
+
+    def claim(self, table: str, claims: Iterable[Claim]) -> None:
+        """These rows are forgotten for good."""
+        self._pending.append((table, list(claims), True))
+
+    def hold(self, table: str, names: Names, values: Iterable[Known]) -> None:
+        """A forgotten row has these values, so all that refers to them is the person's."""
+        if names == self.copies[table].key:
+            values = list(values)
+            self._hold(table, names, values)
+            self._follow_ties(table, names, values, lasting=False)
+        elif names in referred(self.config, table):
+            self._referred[table, names] |= {each.stored: each for each in values}
+
+    def follow(self) -> Findings:
+        while True:
+            while self._pending:
+                self._take(*self._pending.pop())
+            # Only now is it known which of the rows that share a value are the person's own.
+            for (table, names), values in list(self._referred.items()):
+                self._follow_referred(table, names, values)
+            if not self._pending:
+                return self.findings
+
+    def standing(self, table: str, names: Sequence[str], known: Known) -> Standing:
+        found = UNLISTED
+        for form, texts in self.copies[table].forms(names, known).items():
+            found = found.joined(self.suppression.standing(table, form, texts))
+        return found
+
+    def _take(self, table: str, claims: list[Claim], lasting: bool) -> None:
+        copy, ends = (
+            self.copies[table],
+            [e for e in referred(self.config, table) if self.copies[table].stores(e)],
+        )
+        claims = [claim for claim in claims if not self._is_taken_up(table, claim)]
+        self.order.setdefault(table)
+        key, keys = copy.physical(copy.key), {claim.key.stored for claim in claims}
+        names = [name for each in ends for name in each]
+        versions = stored.versions(copy.target, key, keys, copy.physical(names))
+        self.note_moves(table, stored.moves(copy.target, key, keys))
+        free: list[Known] = []
+        linked: list[Claim] = []
+        for claim in claims:
+            own, moves = versions.get(claim.key.stored, []), self._moves[table, claim.key.stored]
+            tenure = tenure_of(claim, own, moves, self.standing(table, copy.key, claim.key))
+            self._tenures[table, claim.key.stored].append(tenure)
+            theirs = [version for version in own if tenure.covers(version.place)]
+            self._doom(table, claim.key.stored, own, theirs, tenure)
+            linked += _linked(claim, tenure, moves)
+            if lasting:
+                self._list(table, claim.key, tenure)
+            if not is_taken(own, tenure.until):
+                free.append(claim.key)
+                if not lasting or tenure.until != NOW:
+                    self._hold(table, copy.key, [claim.key], anyway=True)
+            for version in filter(lambda each: each.is_row, theirs):
+                row = dict(zip(names, version.values, strict=True))
+                for each in ends:
+                    if None not in (values := tuple(row[name] for name in each)):
+                        self._referred[table, each].setdefault(values, copy.known(each, values))
+        if linked:
+            self._pending.append((table, linked, lasting))
+        self._follow_ties(table, copy.key, free, lasting=lasting and self._lasting)
+
+    def _is_taken_up(self, table: str, claim: Claim) -> bool:
+        return any(tenure.covers(claim.place) for tenure in self._tenures[table, claim.key.stored])
+
+    def _doom(
+        self, table: str, key: Values, own: list[Version], theirs: list[Version], tenure: Tenure
+    ) -> None:
+        if not theirs:
+            return
+        if tenure.until == NOW:
+            self.findings.rows[table].add(key)
+        if len(theirs) == len(own):
+            self.findings.present[table].add(key)
+            return
+        self.findings.single[table] |= {(key, version.number) for version in theirs}
+        if theirs[-1] is own[-1]:  # else an earlier holder's row might show again, its delete merged away
+            self.findings.unshown[table].add(key)
+
+    def _list(self, table: str, key: Known, tenure: Tenure) -> None:
+        copy = self.copies[table]
+        for form, texts in copy.forms(copy.key, key).items():
+            for turn in turns_for(tenure, self.suppression.standing(table, form, texts)):
+                kind = "" if turn == 1 else SPAN
+                self.findings.entries.add(self.suppression.entry(table, texts, form, kind, turn))
+
+    def _hold(self, table: str, names: Names, values: Iterable[Known], *, anyway: bool = False) -> None:
+        for known in values:
+            for form, texts in self.copies[table].forms(names, known).items():
+                standing = self.suppression.standing(table, form, texts)
+                if not (standing.held if anyway else standing.binds):
+                    self.findings.entries.add(
+                        self.suppression.entry(table, texts, form, HOLD, standing.hold + 1)
+                    )
+
+    def _follow_referred(self, table: str, names: Names, values: dict[Values, Known]) -> None:
+        wanted = {key: each for key, each in values.items() if (table, names, key) not in self._followed}
+        if not wanted:
+            return
+        used = self._used_by_others(table, names, self.copies[table], names, wanted.values())
+        shared = [(child, tie) for child, tie in self._ties_to(table, names) if tie.shared]
+        for child, tie in shared:
+            for other, columns in self._pointers(child, tie):
+                used |= self._used_by_others(
+                    other, columns, self.copies[table], tie.references, wanted.values()
+                )
+        for child, _ in shared:
+            self.findings.shared[child] = self.findings.shared[child] - wanted.keys() | used
+        free = [each for key, each in wanted.items() if key not in used]
+        self._followed |= {(table, names, each.stored) for each in free}
+        self._hold(table, names, free)
+        self._follow_ties(table, names, free, lasting=self._lasting)
+
+    def _pointers(self, table: str, tie: Tie) -> Iterator[tuple[str, Names]]:
+        """Whatever else may point at the rows of a shared tie: by a tie in either direction, or by its name."""
+        for other in self.config.tables[table].ties:
+            if other.shared and other != tie and other.columns == tie.columns:
+                yield other.table, other.references
+        key = self.config.tables[table].key
+        for name, settings in self.config.tables.items():
+            own = [each for each in settings.ties if each.table == table and not each.shared]
+            yield from ((name, each.columns) for each in own if (each.references or key) == tie.columns)
+            if name != table and len(tie.references) == 1:
+                yield from ((name, (each,)) for each in settings.columns if each.endswith(tie.references[0]))
+
+    def _used_by_others(
+        self, table: str, names: Names, origin: Copy, origin_names: Names, values: Iterable[Known]
+    ) -> set[Values]:
+        """Those of the origin's values that a live row of this table has, which is not the person's."""
+        used, values = set(), list(values)
+        for copy in {
+            each[table] for each in (self.copies, self._live) if table in each and each[table].stores(names)
+        }:
+            try:
+                taken = [(copy.taken_from(names, origin, origin_names, each), each) for each in values]
+            except LookupError:
+                continue
+            given = {own.stored: each.stored for own, each in taken if own}
+            for key, found in stored.live_holders(
+                copy.target, copy.physical(copy.key), copy.physical(names), given
+            ):
+                if not any(tenure.until == NOW for tenure in self._tenures.get((table, key), ())):
+                    used.add(given[found])
+        return used
+
+    def _ties_to(self, table: str, names: Names) -> Iterator[tuple[str, Tie]]:
+        for child, settings in self.config.tables.items():
+            for tie in settings.ties:
+                ends = tie.references or self.config.tables[table].key
+                if tie.table == table and set(ends) == set(names) and child in self.copies:
+                    yield child, tie
+
+    def _follow_ties(self, table: str, names: Names, values: list[Known], *, lasting: bool) -> None:
+        for child, tie in self._ties_to(table, names) if values else ():
+            ends = tie.references or self.config.tables[table].key
+            columns = tuple(tie.columns[ends.index(name)] for name in names)
+            if objection := self._follow_tie(child, tie, columns, names, values, lasting and not tie.shared):
+                self.findings.unreached.add(child)
+                self.findings.warnings.add(objection)
+        for child, settings in self.config.tables.items():
+            for tie in settings.ties:
+                if tie.table == table and not self.copies[table].stores(tie.references):
+                    self.findings.warnings.add(
+                        f"{table} does not store all of {', '.join(tie.references)}, so the tie of {child} was "
+                        "not followed."
+                    )
+
+    def _follow_tie(
+        self, table: str, tie: Tie, columns: Names, ends: Names, parents: list[Known], lasting: bool
+    ) -> str | None:
+        """Returns why it could not, or could not for all."""
+        copy, names, objection = self.copies[table], (*columns, *tie.where), None
+        if not copy.stores(names):
+            return f"{table} does not store all of {', '.join(names)}, so its tie was not followed."
+        if not all(copy.settings.columns[name].rule.is_distinct() for name in names):
+            return f"The rules of {', '.join(names)} in {table} merge values, so its tie was not followed."
+        try:
+            tests = [_test(copy, name, text) for name, text in tie.where.items()]
+        except ValueError as error:
+            return f"The tie of {table} to {tie.table} can match no row: in its `where`, {error}."
+        values = set()
+        for parent in parents:
+            try:
+                if own := copy.taken_from(columns, self.copies[tie.table], ends, parent):
+                    values.add(own.stored)
+            except LookupError:
+                objection = f"The key of {tie.table} is hashed and its tie in {table} is not. Forget by key."
+
+        def matches(version: Version) -> bool:
+            rest = zip(tests, version.values[len(columns) :], strict=True)
+            return version.values[: len(columns)] in values and all(
+                v is not None and test(v) for test, v in rest
+            )
+
+        key = copy.physical(copy.key)
+        keys = set(copy.in_order(stored.find_keys(copy.target, copy.physical(columns), values)))
+        claims = []
+        for row_key, versions in stored.versions(copy.target, key, keys, copy.physical(names)).items():
+            # A row is whose it was last. One that was only cut loose, as by ON DELETE SET NULL, is nobody else's.
+            owned = [each for each in versions if each.is_row and None not in each.values[: len(columns)]]
+            if owned and matches(owned[-1]):
+                claims.append(Claim(copy.known(copy.key, row_key), owned[-1].place, onward=False))
+            past = {(row_key, each.number) for each in versions if not each.deleted and matches(each)}
+            self.findings.moved[table] |= past
+        self._pending.append((table, claims, lasting))
+        return objection
+
+
+def _linked(claim: Claim, tenure: Tenure, moves: Iterable[Move]) -> Iterator[Claim]:
+    """The same row, under the key before and the key after. A move that has the source's key comes first."""
+    key, moves = claim.key.stored, sorted(moves, key=lambda move: move.old.texts is None)
+    arrivals = [
+        move for move in moves if move.new.stored == key and tenure.covers(move.arrived or tenure.since)
+    ]
+    if arrivals:
+        last = max(arrivals, key=lambda move: move.arrived)
+        yield Claim(last.old, last.left)
+    if onward := next((move for move in moves if move.old.stored == key and move.left == tenure.until), None):
+        yield Claim(onward.new, onward.arrived or NOW, onward.arrived)
+
+
+def _test(copy: Copy, name: str, text: str) -> Callable[[Any], bool]:
+    """Of stored values. May raise ValueError."""
+    value, _ = copy.read(name, text)
+    return equals(text, copy.column(name).source_type) if copy.keeps([name]) else partial(eq, value)

@@ -1,0 +1,224 @@
+"""Tells which changes are those of forgotten rows, and notes what they show that the list may not know yet."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import pyarrow as pa
+
+from pipeline.errors import Unusable
+from pipeline.rows.arrow import VERSION, tuples
+from pipeline.rows.column import ColumnPlan
+from pipeline.rows.evolution import Shape
+from pipeline.rows.layout import rule_of
+from pipeline.rows.suppression import NOW, Check, Standing, Suppression, normal_form
+from pipeline.types.postgres import PgType, parse_type
+from pipeline.types.temporal import Calendar
+from pipeline.types.typed_text import read_text
+from pipeline.types.values import as_text, reader
+from pipeline.types.wire import assumed
+
+Values = tuple[Any, ...]
+Texts = tuple[str, ...]
+
+_NULL = "\0"  # no Postgres text holds it
+_RECEIVED = {bool: "boolean", int: "numeric", float: "numeric", Decimal: "numeric"}
+
+
+class Known(NamedTuple):
+    """The values of some columns of one row, such as its key."""
+
+    stored: Values
+    texts: Texts | None = None  # the source's, as they are tagged. In the clear, so they stay in memory.
+
+    def __repr__(self) -> str:
+        return "Known(...)"
+
+
+class Sighting(NamedTuple):
+    # Forgotten by its "key", by a "value" of its own, or by a "tie". A "living" row is not, but has a held value.
+    by: Literal["key", "value", "tie", "living"]
+    key: Known  # in the config's order
+    version: int
+    place: int
+    referred: dict[tuple[str, ...], Known]  # by the columns that other tables' ties refer to
+    row: int  # its index among the changes
+
+
+class Move(NamedTuple):
+    """A change of a row's key."""
+
+    old: Known
+    new: Known
+    left: int  # the last place at which the old key was this row's
+    arrived: int  # the first at which the new one is
+    ordered: bool = True  # it was read in turn with the new key's other changes
+
+
+def packed(words: Sequence[Any]) -> int:
+    """A version's four words, as ClickHouse has them."""
+    return sum(word << 192 - 64 * place for place, word in enumerate(words))
+
+
+def place_of(epoch: Any, lsn: Any) -> int:
+    return int(epoch << 64 | lsn)
+
+
+def equals(text: str, kind: PgType) -> Callable[[Any], bool]:
+    """A test of read values against a tie's `where`, as Postgres compares. May raise ValueError."""
+    if kind.family == "numeric":  # unbounded, so that no rounding makes it equal
+        number = read_text(text, parse_type("numeric"))
+        return lambda value: bool(Decimal(value) == number)
+    wanted = read_text(text, kind)
+    if kind.name == "real":
+        return lambda value: math.isclose(value, wanted, rel_tol=2**-23)
+    if kind.family == "text":  # a char(n) comes padded
+        return lambda value: bool(value.rstrip(" ") == wanted.rstrip(" "))
+    return lambda value: bool(value == wanted)
+
+
+class Screen:
+    """For the changes of one shape. `values` are by field, and `rows` are what the rules made of them."""
+
+    def __init__(
+        self, shape: Shape, columns: Mapping[str, ColumnPlan], suppression: Suppression, checks: list[Check]
+    ) -> None:
+        self._shape, self._columns, self._suppression = shape, columns, suppression
+        self._key = shape.table.key
+        # Beside its key, a delete may hold made-up values.
+        self._checks = [
+            check
+            for check in checks
+            if (check.by == "key" or not shape.delete)
+            and shape.matched.keys() >= {*check.columns, *check.where}
+        ]
+        ends = (check.columns for check in self._checks if check.by == "referred")
+        self._referred = [each for each in dict.fromkeys(ends) if columns.keys() >= set(each)]
+
+    def look(self, values: Mapping[str, list[Any]], rows: pa.Table) -> tuple[set[int], list[Sighting]]:
+        """The indexes of the forgotten rows, and what the list may learn."""
+        found: dict[str, set[int]] = {by: set() for by in ("source", "stored", "value", "tie", "living")}
+        for check in self._checks:
+            for index, standing in self._standings(check, values, rows).items():
+                if check.by == "tie":
+                    if standing.binds and self._applies(check, values, index):
+                        found["tie"].add(index)
+                elif check.by != "referred" and standing.at(_place(rows, index) if standing.turns else NOW):
+                    found[check.form if check.by == "key" else "value"].add(index)
+                elif standing.held:
+                    found["living"].add(index)
+        listed = found["source"] | found["stored"]
+        forgotten = listed | found["value"] | found["tie"]
+        if self._shape.table.envelope == "outbox":
+            return forgotten, []
+        # A pseudonym will not outlive the secret, so the source's key is learned, as from a value.
+        named = found["value"] | found["stored"] - found["source"]
+        seen: dict[int, Any] = {}
+        if not self._shape.delete:
+            seen |= dict.fromkeys(found["living"] - forgotten, "living")
+            seen |= dict.fromkeys(listed if self._referred else (), "key")
+        seen |= dict.fromkeys(found["tie"] - listed, "tie") | dict.fromkeys(named, "value")
+        return forgotten, list(self._sightings(seen, values, rows))
+
+    def known(self, names: Sequence[str], value_of: Callable[[str], Any]) -> Known | None:
+        """From the value of each field. None if any is NULL or cannot be used."""
+        if not self._columns.keys() >= set(names):
+            return None
+        failures: dict[int, Unusable] = {}
+        given = {name: [value_of(self._shape.matched[name])] for name in names}
+        stored = pa.table({name: self._columns[name].convert(given[name], failures, {}) for name in names})
+        (values,) = tuples(stored, names)
+        if None in values:
+            return None
+        return Known(values, tuple(next(self._source_texts(name, given[name])) for name in names))
+
+    def _sightings(
+        self, seen: dict[int, Any], values: Mapping[str, list[Any]], rows: pa.Table
+    ) -> Iterator[Sighting]:
+        if not seen:
+            return
+        indexes = sorted(seen)
+        rows = rows.take(indexes)
+
+        def known(names: Sequence[str]) -> list[Known]:
+            given = {name: [values[self._shape.matched[name]][index] for index in indexes] for name in names}
+            texts = zip(*(self._source_texts(name, given[name]) for name in names), strict=True)
+            return list(map(Known, tuples(rows, [self._columns[n].column.physical for n in names]), texts))
+
+        keys, referred = known(self._key), {names: known(names) for names in self._referred}
+        for n, (index, version) in enumerate(zip(indexes, tuples(rows, VERSION), strict=True)):
+            if None not in keys[n].stored:
+                own = {names: each[n] for names, each in referred.items() if None not in each[n].stored}
+                yield Sighting(seen[index], keys[n], packed(version), _place(rows, n), own, index)
+
+    def _standings(
+        self, check: Check, values: Mapping[str, list[Any]], rows: pa.Table
+    ) -> dict[int, Standing]:
+        if not check.form:
+            return {}
+        texts = {
+            tagged: list(
+                self._source_texts(name, values[self._shape.matched[name]])
+                if check.form == "source"
+                else self._stored_texts(name, rows)
+            )
+            for tagged, name in zip(check.tagged, check.columns, strict=True)
+        }
+        return self._suppression.standings(check.table, check.form, texts)
+
+    def _applies(self, check: Check, values: Mapping[str, list[Any]], index: int) -> bool:
+        return all(
+            self._has(name, values[self._shape.matched[name]][index], text)
+            for name, text in check.where.items()
+        )
+
+    def _has(self, name: str, value: Any, text: str) -> bool:
+        if value is None:
+            return False
+        shape, plan = self._shape, self._columns.get(name)
+        if kind := plan.source if plan else shape.declared(name):
+            with suppress(Exception):  # a dropped column is never checked against its declared type
+                return equals(text, kind)((plan.read if plan else self._reader(name, kind))(value))
+        with suppress(ValueError, KeyError):
+            return equals(text, parse_type(_RECEIVED[type(value)]))(
+                value if type(value) is bool else str(value)
+            )
+        return str(value) == text
+
+    def _reader(self, name: str, kind: PgType) -> Callable[[Any], Any]:
+        shape = self._shape
+        wire = shape.schema.wires.get(shape.matched[name]) if shape.schema else None
+        read = reader(wire or assumed(kind, shape.table.modes), kind, shape.table.modes, Calendar())
+        return partial(_read_or_printed, read, kind)
+
+    def _source_texts(self, name: str, values: list[Any]) -> Iterator[str]:
+        plan = self._columns.get(name)
+        read = plan.read if plan else str
+        normal = normal_form(rule_of(self._shape.table, name), plan.source) if plan else str
+        for value in values:
+            try:
+                yield _NULL if value is None else normal(read(value))
+            except Exception:
+                yield _NULL
+
+    def _stored_texts(self, name: str, rows: pa.Table) -> Iterator[str]:
+        plan = self._columns.get(name)
+        stored = rows[plan.column.physical].to_pylist() if plan else [None] * len(rows)
+        return (_NULL if value is None else as_text(value) for value in stored)
+
+
+def _read_or_printed(read: Callable[[Any], Any], kind: PgType, value: Any) -> Any:
+    """Straight from Postgres, a column that is not stored comes as it is printed."""
+    try:
+        return read(value)
+    except Exception:
+        return read_text(value, kind)
+
+
+def _place(rows: pa.Table, index: int) -> int:
+    """A row that was read from Postgres is a snapshot's row with no offset, and is as the table is now."""
+    epoch, lsn, op, offset = (rows[name][index].as_py() for name in ("_epoch", "_lsn", "_op", "_offset"))
+    return NOW if (op, offset) == ("r", 0) else place_of(epoch, lsn)
