@@ -58,6 +58,10 @@ class QuorumPending(Unavailable):
     """Another insert is still on its way to the replicas. Nothing was done, so ask again in a moment."""
 
 
+class ReplicaDown(Unavailable):
+    """Every running replica has carried the statement out. The others will when they are back."""
+
+
 def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
     name: str | None = getattr(error, "name", None)
     server = f"ClickHouse at {settings.url}"
@@ -67,6 +71,17 @@ def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
         return Missing(f"{server} lacks a table of {settings.database}_cdc. `brew-cdc run` creates them.")
     if name in _QUORUM_PENDING:
         return QuorumPending(f"{server} answers {name}.")
+    if name == "UNFINISHED" and "replicas are inactive" in str(error):
+        return ReplicaDown(
+            f"{server} has a replica that is down. The others have made the change, so try again."
+        )
+    if name in ("UNFINISHED", "ALL_CONNECTION_TRIES_FAILED") and settings.cluster:
+        return Unavailable(f"{server} answers {name}: a replica may be down. `brew-cdc check` says which.")
+    if name in _LOGIN and "Received from" in str(error):
+        cause = f"Another replica refuses the login of {server}."
+        return Fatal(
+            "clickhouse-access", cause, "Give the cluster a <secret> in each server's remote_servers."
+        )
     if name == "MEMORY_LIMIT_EXCEEDED":
         return TooLarge(f"{server} answers {name}.")
     if name == "TOO_MANY_ROWS_OR_BYTES":

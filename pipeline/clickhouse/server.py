@@ -3,9 +3,11 @@
 import random
 import re
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from string import Template
 from typing import Any, TypeVar
 
 import clickhouse_connect
@@ -16,10 +18,10 @@ from clickhouse_connect.driver.client import Client
 from clickhouse_connect.driver.exceptions import ClickHouseError
 
 from pipeline.clickhouse import long_sql
-from pipeline.clickhouse.failures import LongAnswer, QuorumPending, Stale, sorted_failure
-from pipeline.clickhouse.sql import identifier, templates
+from pipeline.clickhouse.failures import LongAnswer, QuorumPending, ReplicaDown, Stale, sorted_failure
+from pipeline.clickhouse.sql import identifier, literal, templates
 from pipeline.config.settings import ClickHouseSettings
-from pipeline.errors import Fatal, Problem
+from pipeline.errors import Fatal, Problem, Unavailable
 from pipeline.types.temporal import Calendar
 
 OLDEST_VERSION = "25.8"
@@ -48,8 +50,12 @@ _CLUSTER_SETTINGS = {
     # Sequential consistency holds for replicated tables only after inserts of this kind.
     "insert_quorum": "auto",
     "insert_quorum_parallel": 0,
-    "distributed_ddl_output_mode": "throw_only_active",  # a replica that is down catches up later
+    # A replica that is down catches up later. The first is for the DDL queue, the second for ALTER and OPTIMIZE.
+    "distributed_ddl_output_mode": "throw_only_active",
+    "replication_wait_for_inactive_replica_timeout": 0,
 }
+SKIP_DOWN = "SETTINGS skip_unavailable_shards = 1"  # for a query of `on_all_replicas`
+_ENGINE = re.compile(r"\$\{replicated\}(\w+)(?:\(([^()]*)\))?")
 _DURABLE = "fsync_after_insert = 1"
 _QUORUM_TRIES = 40
 
@@ -78,17 +84,37 @@ class Server:
             "database": identifier(self.database),
             "cdc": self.cdc,
             "on_cluster": self.on_cluster,
-            "replicated": "Replicated" if self.settings.cluster else "",
+            "replicated": "",  # on a cluster, `_with_keeper_path` has taken its place
             "durable": _DURABLE,
         }
-        return [template.substitute(common | names) for template in templates(file)]
+        found = map(_with_keeper_path, templates(file)) if self.settings.cluster else templates(file)
+        return [template.substitute(common | names) for template in found]
 
     def run_file(self, file: str, **names: str) -> None:
         for statement in self.statements(file, **names):
-            self.execute(statement)
+            self.define(statement)
+
+    def define(self, statement: str) -> None:
+        """Runs one of `statements`. ReplicaDown is raised, so that the caller looks again at what is there."""
+        creates = self.settings.cluster and statement.startswith("CREATE TABLE IF NOT EXISTS")
+        if not creates or self._is_new_to_cluster(self.subject(statement)):
+            self._command(statement)
+
+    def subject(self, statement: str) -> str:
+        """The table behind the views that a statement creates or alters. Else empty."""
+        name = r"(?:(\w+)|`((?:[^`\\]|\\.)*)`)"
+        found = re.match(
+            rf"(?:CREATE|ALTER) TABLE (?:IF NOT EXISTS )?{re.escape(self.cdc)}\.{name}", statement
+        )
+        return re.sub(r"\\(.)", r"\1", found[1] or found[2]) if found else ""
+
+    def on_all_replicas(self, system_table: str) -> str:
+        table, cluster = f"system.{system_table}", self.settings.cluster
+        return f"clusterAllReplicas({literal(cluster)}, {table})" if cluster else table
 
     def execute(self, sql: str, data: bytes | None = None, **settings: Any) -> None:
-        self._ask(sql, lambda client, defaults: client.command(sql, data=data, settings=defaults | settings))
+        with suppress(ReplicaDown):
+            self._command(sql, data, **settings)
 
     def query(self, sql: str) -> list[dict[str, Any]]:
         lines = self._ask(
@@ -132,6 +158,29 @@ class Server:
         wide = self.value("SELECT toString(toDate32('0001-01-01')) = '0001-01-01'")
         return Calendar() if wide else Calendar(1900, 2299)
 
+    def _command(self, sql: str, data: bytes | None = None, **settings: Any) -> None:
+        self._ask(sql, lambda client, defaults: client.command(sql, data=data, settings=defaults | settings))
+
+    def _is_new_to_cluster(self, table: str) -> bool:
+        """Made again where one replica lacks it, it would get another path, and be an empty table of its own."""
+        named = f"WHERE database = {literal(self.cdc_database)} AND name = {literal(table)}"
+        if self.value(f"SELECT count() FROM system.tables {named}"):
+            return False
+        replicas = self.value(
+            f"SELECT count() FROM system.clusters WHERE cluster = {literal(self.settings.cluster)}"
+        )
+        if replicas < 2:
+            return True
+        if 2 * self.value(f"SELECT count() FROM {self.on_all_replicas('one')} {SKIP_DOWN}") <= replicas:
+            cause = f"Too few replicas answer to tell whether {self.cdc_database}.{table} exists."
+        elif self.value(f"SELECT count() FROM {self.on_all_replicas('tables')} {named} {SKIP_DOWN}"):
+            cause = (
+                f"The replica at {self.settings.url} lacks {self.cdc_database}.{table}, which others have."
+            )
+        else:
+            return True
+        raise Unavailable(f"{cause} If that lasts, `brew-cdc check` says what to do.")
+
     def _ask(self, sql: str, question: Callable[[Client, dict[str, Any]], _Answer]) -> _Answer:
         """On a cluster, inserts into one table take turns, and all tables and workers share the ledger."""
         for _ in range(_QUORUM_TRIES):
@@ -154,7 +203,9 @@ class Server:
 
     def _noted(self, failure: Problem) -> Problem:
         # The server may come back as another version, or with other limits.
-        if not isinstance(failure, Stale | QuorumPending | LongAnswer) and (dropped := self._connection):
+        if not isinstance(failure, Stale | QuorumPending | LongAnswer | ReplicaDown) and (
+            dropped := self._connection
+        ):
             self._connection = None
             dropped[0].close()  # else each retry would leave a pool of connections behind
         return failure
@@ -182,6 +233,16 @@ class Server:
         wanted: dict[str, Any] = _SETTINGS | (_CLUSTER_SETTINGS if self.settings.cluster else {})
         known = client.server_settings.keys() | {"wait_end_of_query"}
         return client, {name: value for name, value in wanted.items() if name in known}
+
+
+def _with_keeper_path(statement: Template) -> Template:
+    """Each path is new, since a replica that is down still holds that of a dropped table of the same name."""
+
+    def engine(found: re.Match[str]) -> str:
+        path = f"'/clickhouse/tables/{{shard}}/brew-cdc/{uuid.uuid4().hex}', '{{replica}}'"
+        return f"Replicated{found[1]}({', '.join(filter(None, [path, found[2]]))})"
+
+    return Template(_ENGINE.sub(engine, statement.template))
 
 
 def _stream(rows: pa.Table, preamble: str = "") -> pa.Buffer:

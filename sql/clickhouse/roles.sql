@@ -4,7 +4,6 @@
 --   GRANT brew_analyst TO <each analyst>
 
 -- The worker, and the commands that share its config. The views run with this user's rights.
--- With clickhouse.cluster set, it also needs CLUSTER ON *.*, and the Replicated form of each engine.
 CREATE ROLE IF NOT EXISTS brew_cdc_worker;
 GRANT CREATE DATABASE, CREATE VIEW, DROP VIEW, SELECT ON brew.* TO brew_cdc_worker;
 GRANT CREATE DATABASE, CREATE TABLE, ALTER ADD COLUMN, ALTER MODIFY COLUMN ON brew_cdc.* TO brew_cdc_worker;
@@ -21,6 +20,22 @@ GRANT ALTER DELETE, OPTIMIZE, DROP TABLE ON brew_cdc.* TO brew_cdc_worker;
 GRANT SELECT ON system.mutations TO brew_cdc_worker;
 GRANT SELECT ON system.parts TO brew_cdc_worker;
 GRANT SELECT ON system.processes TO brew_cdc_worker;
+-- For upkeep.
+GRANT ALTER SETTINGS ON brew_cdc.* TO brew_cdc_worker; -- Without it, views of large tables are slower.
+
+-- With clickhouse.cluster set, the worker's user needs this role too, and both on every replica.
+CREATE ROLE IF NOT EXISTS brew_cdc_cluster;
+GRANT CLUSTER ON *.* TO brew_cdc_cluster;
+GRANT TABLE ENGINE ON ReplicatedMergeTree TO brew_cdc_cluster;
+GRANT TABLE ENGINE ON ReplicatedReplacingMergeTree TO brew_cdc_cluster;
+GRANT TABLE ENGINE ON ReplicatedAggregatingMergeTree TO brew_cdc_cluster;
+-- To ask every replica for its tables, inserts and mutations.
+GRANT READ ON REMOTE TO brew_cdc_cluster;
+GRANT SELECT ON system.clusters TO brew_cdc_cluster;
+GRANT SELECT ON system.macros TO brew_cdc_cluster;
+GRANT SELECT ON system.one TO brew_cdc_cluster;
+GRANT SELECT ON system.replicas TO brew_cdc_cluster;
+GRANT SELECT ON system.tables TO brew_cdc_cluster;
 
 -- Analysts read the views, and none of the tables behind them.
 CREATE ROLE IF NOT EXISTS brew_analyst;

@@ -1,0 +1,155 @@
+"""Whether the worker can use `clickhouse.cluster`, and whether every replica has every table."""
+
+from collections import defaultdict
+from typing import Any
+
+from pipeline.clickhouse.server import SKIP_DOWN, Server
+from pipeline.clickhouse.sql import identifier, literal
+from pipeline.clickhouse.tables import OURS
+from pipeline.common.wording import counted
+from pipeline.errors import Halt, Problem
+from pipeline.tools.check.findings import Findings, ok, problem, warning
+
+Hosts = dict[int, str]  # by the number that a query of all replicas gives each
+
+_ANEW = (
+    "Copy into a new clickhouse.database, and bring the erasures along with `forget --export` and `--import`."
+)
+
+
+def check_replicas(server: Server) -> Findings:
+    cluster = server.settings.cluster
+    if not cluster:
+        if server.value(
+            f"SELECT count() FROM system.tables WHERE {_ours(server)} AND engine LIKE 'Replicated%'"
+        ):
+            message = "The tables are replicated, and clickhouse.cluster is not set: new ones will not be."
+            yield warning("cluster", message, "Set clickhouse.cluster.")
+        return
+    members = server.query(
+        "SELECT shard_num, replica_num, concat(host_name, ':', toString(port)) AS host, is_local "
+        f"FROM system.clusters WHERE cluster = {literal(cluster)}"
+    )
+    if unfit := _unfit(members):
+        fix = "Set clickhouse.cluster to one that has a single shard, with this server among its replicas."
+        yield problem("cluster", f"The cluster {cluster} {unfit}.", fix)
+        return
+    hosts = {member["replica_num"]: member["host"] for member in members}
+    running = {row["replica"]: hosts[row["replica"]] for row in _of_each(server, "one", "dummy")}
+    found = [
+        *_down(hosts, running),
+        *_macros(server, running),
+        *_distributed_ddl(server),
+        *_tables(server, running),
+        *_replication(server, running),
+    ]
+    yield from found or [
+        ok("cluster", f"The cluster {cluster} has {counted(len(hosts), 'replica')} in step.")
+    ]
+
+
+def _unfit(members: list[dict[str, Any]]) -> str:
+    if not members:
+        return "is not known to ClickHouse"
+    if (shards := len({member["shard_num"] for member in members})) > 1:
+        return f"has {shards} shards, each of which would get some of the rows"
+    return (
+        "" if any(member["is_local"] for member in members) else "does not have the server of clickhouse.url"
+    )
+
+
+def _down(hosts: Hosts, running: Hosts) -> Findings:
+    if down := ", ".join(host for number, host in hosts.items() if number not in running):
+        if 2 * len(running) > len(hosts):
+            yield warning(
+                "replica-down", f"No answer from {down}. Until there is, `forget` fails.", "Start it."
+            )
+        else:
+            yield problem("replica-down", f"No answer from {down}, and inserts need a majority.", "Start it.")
+
+
+def _macros(server: Server, running: Hosts) -> Findings:
+    values = defaultdict(list)
+    for row in _of_each(server, "macros", "macro, substitution"):
+        values[row["macro"]].append(row["substitution"])
+    if (
+        not len(values["shard"]) == len(set(values["replica"])) == len(running)
+        or len(set(values["shard"])) > 1
+    ):
+        fix = "In each server's <macros>, give `shard` the same value, and `replica` a value of its own."
+        yield problem("macros", "The macros {shard} and {replica} do not make these servers replicas.", fix)
+
+
+def _distributed_ddl(server: Server) -> Findings:
+    try:
+        server.execute(f"DROP TABLE IF EXISTS {server.table('never_made__0')} {server.on_cluster}")
+    except Problem as failure:
+        cause = failure.cause if isinstance(failure, Halt) else str(failure)
+        fix = "Give each server <zookeeper> and <distributed_ddl>, and see system.distributed_ddl_queue."
+        yield problem("distributed-ddl", f"A statement ON CLUSTER fails. {cause}", fix)
+
+
+def _tables(server: Server, running: Hosts) -> Findings:
+    rows = _of_each(server, "tables", "concat(database, '.', name) AS table, engine", _ours(server))
+    if plain := {row["table"] for row in rows if _is_plain(row["engine"])}:
+        message = f"Not replicated, so each server has other rows: {_some(plain)}."
+        yield problem("not-replicated", message, f"Unset clickhouse.cluster. Or: {_ANEW}")
+        return
+    everything = {row["table"] for row in rows}
+    for number, host in running.items():
+        if lacking := everything - {row["table"] for row in rows if row["replica"] == number}:
+            yield problem(
+                "replica-incomplete", f"The replica {host} lacks {_some(lacking)}.", _joining(server)
+            )
+
+
+def _replication(server: Server, running: Hosts) -> Findings:
+    paths, read_only = defaultdict(set), set()
+    ours = f"database = {literal(server.cdc_database)}"
+    for row in _of_each(server, "replicas", "table, zookeeper_path, is_readonly", ours):
+        paths[row["table"]].add(row["zookeeper_path"])
+        read_only |= {running[row["replica"]]} if row["is_readonly"] else set()
+    if split := {table for table, own in paths.items() if len(own) > 1}:
+        message = f"Under several paths in Keeper, so the replicas have other rows: {_some(split)}."
+        fix = "Compare system.replicas. Drop these on the replica that differs, not ON CLUSTER, and check again."
+        yield problem("replica-split", message, fix)
+    if read_only:
+        fix = "See its system.replicas. It needs Keeper, and an interserver_http_port."
+        yield problem("replica-read-only", f"Tables are read-only on {', '.join(sorted(read_only))}.", fix)
+
+
+def _joining(server: Server) -> str:
+    """The UUID is part of the statement, since tables of earlier releases have it in their paths."""
+    script = (
+        "SELECT replaceRegexpOne(create_table_query, '^CREATE [A-Z]+', '\\\\0 IF NOT EXISTS') || ';' "
+        f"FROM system.tables WHERE {_ours(server)} ORDER BY engine = 'View', metadata_modification_time "
+        "SETTINGS show_table_uuid_in_table_create_query_if_not_nil = 1 FORMAT TSVRaw;"
+    )
+    return (
+        f"On a whole replica, run: {script} Where it replaces a lost one of its name, there too: "
+        f"SYSTEM DROP REPLICA 'its name' FROM DATABASE {server.cdc}; On the lacking one, run: "
+        f"CREATE DATABASE IF NOT EXISTS {identifier(server.database)}; CREATE DATABASE IF NOT EXISTS {server.cdc}; "
+        "and then what the first query printed. Send it no client until its system.replication_queue is empty."
+    )
+
+
+def _of_each(server: Server, table: str, columns: str, condition: str = "true") -> list[dict[str, Any]]:
+    source = server.on_all_replicas(table)
+    return server.query(
+        f"SELECT _shard_num AS replica, {columns} FROM {source} WHERE {condition} {SKIP_DOWN}"
+    )
+
+
+def _ours(server: Server) -> str:
+    """Analysts may keep tables of their own beside the views."""
+    views = f"database = {literal(server.database)} AND startsWith(comment, {literal(OURS)})"
+    return f"(database = {literal(server.cdc_database)} OR {views})"
+
+
+def _is_plain(engine: str) -> bool:
+    return engine.endswith("MergeTree") and not engine.startswith(("Replicated", "Shared"))
+
+
+def _some(names: set[str]) -> str:
+    first, *others = sorted(names)
+    return f"{first} and {len(others)} more" if others else first
