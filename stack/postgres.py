@@ -28,10 +28,11 @@ PASSWORD = "local-postgres-password"
 class Database:
     name: str
     port: int
+    user: str = USER
 
     @property
     def dsn(self) -> str:
-        return f"postgresql://{USER}:{PASSWORD}@127.0.0.1:{self.port}/{self.name}"
+        return f"postgresql://{self.user}:{PASSWORD}@127.0.0.1:{self.port}/{self.name}"
 
     def execute(self, statements: str | sql.Composed, *parameters: object) -> list[tuple[Any, ...]]:
         """Runs and commits SQL on a connection of its own, and returns the rows, if any."""
@@ -47,19 +48,20 @@ class Postgres(Server):
     def __init__(
         self, *, wal_level: str = "logical", version: str = "", settings: Mapping[str, object] | None = None
     ) -> None:
-        installed = None if version else _find_programs()
         super().__init__()
-        # Not in the user's cache, which the server's account may be unable to read.
-        self._programs = installed or fetch.conda(f"postgresql={version}", self.directory / "programs")
+        self._programs = self._install(version)
         self.wal_level = wal_level
         self.settings = dict(settings or {})
         self.port = free_port()
-        self._maintenance = Database("postgres", self.port)
         self._account: dict[str, Any] = {}
         if os.geteuid() == 0:  # Postgres refuses to run as root
             nobody = pwd.getpwnam("nobody")
             self._account = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
             os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
+
+    @property
+    def _maintenance(self) -> Database:
+        return Database("postgres", self.port)
 
     def create_database(self, name: str = "", *, brew: bool = True) -> Database:
         """A new database, by default with a name of its own and Brew's tables and publication."""
@@ -83,6 +85,12 @@ class Postgres(Server):
             self._process.send_signal(how)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(10)
+
+    def _install(self, version: str) -> Path:
+        if not version:
+            return _find_programs()
+        # Not in the user's cache, which the server's account may be unable to read.
+        return fetch.conda(f"postgresql={version}", self.directory / "programs")
 
     def _launch(self, **output: Any) -> Child:
         data = self.directory / "data"
@@ -115,6 +123,32 @@ class Postgres(Server):
             return bool(self._maintenance.execute("SELECT 1"))
         except psycopg.OperationalError:
             return False
+
+
+class Standby(Postgres):
+    """A physical standby, which reads the slot `standby` of a primary that is running."""
+
+    def __init__(self, primary: Postgres, *, settings: Mapping[str, object] | None = None) -> None:
+        self.primary = primary
+        super().__init__(settings=settings)
+
+    def take_over(self) -> None:
+        """The primary crashes. This server is promoted, and answers at the primary's address."""
+        self.primary.kill()
+        self.start()
+        self._maintenance.execute("SELECT pg_promote()")
+        self.stop()
+        self.port = self.primary.port
+        self.start()
+
+    def _install(self, version: str) -> Path:
+        return self.primary._programs
+
+    def _initialize(self, data: Path) -> None:
+        source = [f"--dbname={self.primary._maintenance.dsn}", "--slot=standby", "--create-slot"]
+        options = [f"--pgdata={data}", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
+        backup = [str(self._programs / "pg_basebackup"), *source, *options]
+        run_tool(backup, "pg_basebackup", cwd=self.directory, **self._account)
 
 
 def _find_programs() -> Path:

@@ -1,17 +1,12 @@
-"""The walkthrough on other releases of Python, Postgres and ClickHouse. Each case varies several at once."""
+"""The walkthrough on other releases of Python, Postgres and ClickHouse."""
 
 import pytest
 
 from stack import fetch
 from stack.clickhouse import OlderClickHouse
 from stack.postgres import Postgres
+from tests.matrix.releases import CASES
 from tests.matrix.walkthrough import walkthrough
-
-CASES = {
-    "oldest": ("3.11", "13", "25.8"),
-    "middle": ("3.12", "14", "26.3"),
-    "newest": ("3.13", "18", "26.7"),
-}
 
 
 @pytest.mark.parametrize(("python", "postgres", "clickhouse"), CASES.values(), ids=CASES)

@@ -12,7 +12,8 @@ from confluent_kafka import Producer
 from pipeline.config.load import parse_config
 from pipeline.demo.embedded.clickhouse import EmbeddedClickHouse
 from pipeline.demo.embedded.processes import free_port
-from pipeline.source.connect import ConnectorState
+from pipeline.source import replication
+from pipeline.source.connect import Connect, ConnectorState
 from pipeline.source.connector_settings import connector_settings, connectors
 from pipeline.tools.check.connect import check_settings
 from pipeline.tools.check.report import check
@@ -139,6 +140,17 @@ def test_each_fault_in_postgres_comes_with_sql_that_mends_it(shop):
         assert [f.level for _, f in report.findings if f"{name}_cdc" in f.message] == ["warning"]
     finally:
         database.execute(f"SELECT pg_drop_replication_slot('{name}_cdc')")
+
+
+def test_a_lost_slot_is_reported_once(shop, monkeypatch):
+    database, config = shop
+    name = config["connect"]["name"]
+    lost = replication.Slot(config["connect"]["slot"], database.name, False, 0, True)
+    monkeypatch.setattr(replication, "slots", lambda postgres: {lost.name: lost})
+    monkeypatch.setattr(Connect, "state", lambda connect, _: ConnectorState(name, "STOPPED", "", {}))
+    for sections in (["postgres"], ["connect"], ["postgres", "connect"]):
+        findings = check(parse_config(config), sections).findings
+        assert sum("is lost" in finding.message for _, finding in findings) == 1
 
 
 @pytest.mark.usefixtures("postgres")  # it skips the test where Postgres is not installed

@@ -1,16 +1,20 @@
 """ClickHouse's version and grants, the secret, and whether what is stored still fits the config."""
 
+import platform
 import re
 from collections.abc import Iterator
 
 from pipeline.clickhouse import catalog, suppressed, tables, views
 from pipeline.clickhouse.server import Server
-from pipeline.clickhouse.sql import FOLDER, identifier, literal
+from pipeline.clickhouse.sql import FOLDER, identifier
 from pipeline.config.settings import Config
 from pipeline.errors import BadUsage, Halt
 from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
 from pipeline.rows.layout import configured, new_layout
-from pipeline.tools.check.findings import SECONDS, Findings, ok, problem
+from pipeline.tools.check.design import check_design, check_downstream
+from pipeline.tools.check.findings import SECONDS, Findings, ok, problem, warning
+from pipeline.tools.check.replicas import check_replicas
+from pipeline.tools.check.tested import check_release
 
 
 class _Checked(Server):
@@ -22,37 +26,42 @@ class _Checked(Server):
 
 
 def check_clickhouse(config: Config) -> Findings:
+    yield from check_release("Python", platform.python_version())
     secret = None
     try:
         secret = fingerprint(pseudonymizer(config.secret()))
     except BadUsage as unusable:
         yield problem("secret", "The secret cannot be used.", str(unusable))
     server = _Checked(config.clickhouse.model_copy(update={"timeout_seconds": SECONDS}))
-    yield ok("version", f"ClickHouse {server.value('SELECT version()')} answers at {config.clickhouse.url}.")
+    version = server.value("SELECT version()")
+    yield ok("version", f"ClickHouse {version} answers at {config.clickhouse.url}.")
+    yield from check_release("ClickHouse", version)
     user = config.clickhouse.user
-    if lacking := [grant for grant in _needed_grants(server) if not server.has(grant)]:
-        yield problem(
-            "grants",
-            f"The user {user} lacks rights that the worker and its commands need.",
-            " ".join(f"GRANT {grant} TO {identifier(user)};" for grant in lacking),
-        )
+    lacking = {grant: loss for grant, loss in _needed_grants(server) if not server.has(grant)}
+    fix = " ".join(f"GRANT {grant} TO {identifier(user)};" for grant in lacking)
+    if not all(lacking.values()):
+        yield problem("grants", f"The user {user} lacks rights that the worker and its commands need.", fix)
         return
-    yield ok("grants", f"The user {user} has the worker's rights.")
-    cluster = config.clickhouse.cluster
-    if cluster and not server.query(f"SHOW CLUSTERS LIKE {literal(cluster)}"):
-        yield problem("cluster", f"ClickHouse has no cluster {cluster}.", "Correct clickhouse.cluster.")
+    if lacking:
+        yield warning("grants", " ".join([f"The user {user} lacks a right.", *lacking.values()]), fix)
+    else:
+        yield ok("grants", f"The user {user} has the worker's rights.")
+    yield from check_replicas(server)
     if secret:
         yield from _stored(server, config, secret)
 
 
-def _needed_grants(server: Server) -> Iterator[str]:
-    """Those of the worker's role in roles.sql, which names Brew's databases."""
+def _needed_grants(server: Server) -> Iterator[tuple[str, str]]:
+    """Those of the worker's roles in roles.sql, which names Brew's databases.
+
+    One that the worker can do without has a comment on its line, which says what is then lost.
+    """
     own = {"brew.*": f"{identifier(server.database)}.*", "brew_cdc.*": f"{server.cdc}.*"}
     text = (FOLDER / "roles.sql").read_text(encoding="utf-8")
-    for rights, target in re.findall(r"(?m)^GRANT (.+) ON (\S+) TO brew_cdc_worker;", text):
-        yield f"{rights} ON {own.get(target, target)}"
-    if server.settings.cluster:
-        yield "CLUSTER ON *.*"
+    roles = "worker|cluster" if server.settings.cluster else "worker"
+    line = rf"(?m)^GRANT (.+) ON (\S+) TO brew_cdc_(?:{roles});(?: -- (.*))?"
+    for rights, target, loss in re.findall(line, text):
+        yield f"{rights} ON {own.get(target, target)}", loss
 
 
 def _stored(server: Server, config: Config, secret: str) -> Findings:
@@ -64,9 +73,11 @@ def _stored(server: Server, config: Config, secret: str) -> Findings:
             stored = catalog.load(server, name).live if started else None
             layout = configured(stored or new_layout(name, table), table, secret)
             tables.comments(server, server.cdc_database, tables.family(layout))
+            yield from check_design(config, name, stored)
             fitting += stored is not None
         except Halt as halt:
             yield problem(halt.kind, f"{name} would halt. {halt.cause}", halt.cure)
+    yield from check_downstream(server, config)
     if started and suppressed.stored_key(server):
         suppressed.key(server, config)  # with a key stored, this only compares
     if fitting:

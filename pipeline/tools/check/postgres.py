@@ -16,6 +16,7 @@ from pipeline.source.connectors import lost_slot
 from pipeline.source.hosting import hosting
 from pipeline.source.replication import quoted
 from pipeline.tools.check.findings import LOADING, Findings, ok, problem, skipped, warning
+from pipeline.tools.check.tested import check_release
 
 Copied = setup.Copied
 
@@ -62,6 +63,7 @@ def _server(postgres: psycopg.Connection, config: Config) -> Findings:
     else:
         message = f"wal_level is {level}, and Debezium needs logical."
         yield problem("wal-level", message, hosting(postgres).logical_wal)
+    yield from check_release("Postgres", version.split()[0])
     user = postgres.info.user
     if (
         config.connect.url

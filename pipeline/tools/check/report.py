@@ -112,6 +112,8 @@ def check(config: Config, only: Collection[str] = (), allowed: Collection[str] =
                 finding = replace(finding, level="ok", message=f"Allowed: {finding.message}", fix="")
             elif finding.kind == "no-answer" and any(finding == earlier for _, earlier in findings):
                 finding = Finding("skipped", "no-answer", "For the reason above.")
+            elif finding.kind == "slot-lost" and any(finding.message == each.message for _, each in findings):
+                continue  # the section `postgres` has said so
             elif loaded and (name, finding.kind) in _UNNEEDED:
                 continue
             elif loading and finding.level != "ok" and (name, finding.kind) in _AWAITED:
