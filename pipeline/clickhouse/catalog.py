@@ -63,18 +63,20 @@ def generations(rows: list[dict[str, Any]]) -> Generations:
 
 def add(server: Server, layout: Layout, fence: str = "1") -> None:
     """Raises Stale, and adds nothing, unless the condition `fence` holds."""
-    row = [
-        layout.table,
-        layout.generation,
-        layout.physical,
-        layout.live,
-        msgspec.json.encode(layout).decode(),
-    ]
+    add_all(server, [layout], fence)
+
+
+def add_all(server: Server, layouts: list[Layout], fence: str) -> None:
+    """In one insert, so all are added or none."""
+    rows = (
+        [layout.table, layout.generation, layout.physical, layout.live, msgspec.json.encode(layout).decode()]
+        for layout in layouts
+    )
     server.execute(
         f"INSERT INTO {server.cdc}.catalog (table, generation, physical, live, layout) "
         "SELECT * FROM input('t String, g UInt32, p String, l Bool, j String') "
         f"WHERE throwIf(NOT ({fence})) = 0 FORMAT JSONCompactEachRow",
-        msgspec.json.encode(row),
+        b"\n".join(map(msgspec.json.encode, rows)),
     )
 
 

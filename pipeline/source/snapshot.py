@@ -31,8 +31,10 @@ _WRITERS = """
 """
 # The configured slot, or where a connector was made by other means, the database's others.
 _SLOTS = """
-    SELECT count(*) FROM pg_replication_slots
-    WHERE database = current_database() AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost'
+    SELECT slot_name, confirmed_flush_lsn - '0/0',
+           coalesce(active_pid || '@' || extract(epoch FROM pg_postmaster_start_time()), '')
+    FROM pg_replication_slots
+    WHERE database = current_database() AND confirmed_flush_lsn IS NOT NULL AND wal_status <> 'lost' AND NOT temporary
     AND (slot_name = %(slot)s OR NOT EXISTS (SELECT FROM pg_replication_slots WHERE slot_name = %(slot)s))
 """
 _TAKE = """
@@ -63,7 +65,14 @@ def take_turn(postgres: psycopg.Connection, name: str, waiting: Waiting) -> None
 
 
 def has_slot(postgres: psycopg.Connection, slot: str) -> bool:
-    return postgres.execute(_SLOTS, {"slot": slot}).fetchone() != (0,)
+    return bool(slot_positions(postgres, slot)[1])
+
+
+def slot_positions(postgres: psycopg.Connection, slot: str) -> tuple[int, list[tuple[str, int, str]]]:
+    """The present lsn. Then each working slot's name, the lsn that it has passed, and who is reading it, if any."""
+    [(lsn,)] = postgres.execute("SELECT pg_current_wal_insert_lsn() - '0/0'")
+    slots = postgres.execute(_SLOTS, {"slot": slot})
+    return int(lsn), [(name, int(position), reader) for name, position, reader in slots]
 
 
 def require_stream(postgres: psycopg.Connection, table: Fingerprint, slot: str, waiting: Waiting) -> None:

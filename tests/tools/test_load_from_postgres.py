@@ -3,7 +3,7 @@
 import random
 import signal
 import threading
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import psycopg
@@ -17,12 +17,14 @@ from pipeline.source import blocks
 from pipeline.source.fingerprint import Fingerprint, read_fingerprints
 from pipeline.tools.rebuild import load, loader
 from pipeline.tools.rebuild.direct import rebuild_from_postgres
+from pipeline.tools.rebuild.every_table import EveryTable
 from pipeline.tools.rebuild.rebuild import Rebuild
+from pipeline.tools.rebuild.slots import SlotWatch
 from pipeline.tools.sync.baselines import Baseline
 from pipeline.worker.backfill import Superseded
 from pipeline.worker.connections import Connections
 from tests.support import type_cases
-from tests.support.events import kept, pseudonym
+from tests.support.events import NEW_SECRET, kept, pseudonym
 from tests.support.site import Site, eventually
 from tests.support.stack import read_topic
 from tests.types.test_types_live import MODES, NEVER_SENT, STREAM, _declared, losses
@@ -364,3 +366,72 @@ def test_an_empty_table_with_no_topic_is_rebuilt_by_debeziums_snapshot(site, sou
     assert "add --from-postgres or --snapshot" in site.command("rebuild", "empty", code=2).stderr
     again = Rebuild(Connections(site.loaded_config()), "empty", snapshot=True, force=False)
     assert again.run(again.plan()[0], lambda *_: None).stream == source.topic("renamed")
+
+
+class Killed(BaseException):
+    pass
+
+
+def test_all_tables_are_loaded_and_a_resumed_load_begins_again_only_if_the_slot_is_in_doubt(
+    site, postgres, monkeypatch
+):
+    """No connector reads this slot, so the test can do to it what an operator might."""
+    monkeypatch.setattr("pipeline.tools.rebuild.swap.READERS_SECONDS", 0)
+    database = postgres.create_database(brew=False)
+    database.execute(
+        "CREATE TABLE people (id int PRIMARY KEY); INSERT INTO people SELECT generate_series(1, 5);"
+        "CREATE TABLE pets (id int PRIMARY KEY, owner int); INSERT INTO pets SELECT id, id FROM people;"
+        "CREATE PUBLICATION dbz_publication FOR ALL TABLES"
+    )
+    slot, hashed = site.name, {"type": "integer", "rule": "hash"}
+    create, drop = (
+        f"pg_create_logical_replication_slot('{slot}', 'pgoutput')",
+        f"pg_drop_replication_slot('{slot}')",
+    )
+    site.config |= {"postgres": {"dsn": database.dsn}, "connect": {"slot": slot}}
+    ties = [{"table": "people", "columns": ["owner"]}]
+    site.table("pets", kept(id="integer") | {"owner": hashed}, topic=f"{slot}.public.pets", ties=ties)
+    site.table("people", {"id": hashed}, topic=f"{slot}.public.people")
+
+    def rebuild_all(killed=False):
+        def progress(table, phase, *_):
+            if killed and phase == "Swapping":
+                raise Killed
+
+        connections = Connections(site.loaded_config())
+        with closing(connections.cluster), suppress(Killed):
+            every = EveryTable(connections, load.Pace(jobs=1), snapshot=False, force=False)
+            return {layout.generation for layout in every.run(every.plan(), progress)}
+
+    def owned():
+        return site.value(
+            "SELECT arraySort(groupArray(id)) FROM $db.pets WHERE owner IN (SELECT id FROM $db.people)"
+        )
+
+    database.execute(f"SELECT {create}")
+    try:
+        rebuild_all(killed=True)
+        assert (rebuild_all(), owned()) == ({1}, [1, 2, 3, 4, 5])
+        site.command("forget", "people", "id=1", "--yes")
+        site.config["privacy"]["secret"] = NEW_SECRET
+
+        rebuild_all(killed=True)
+        for statement in (f"SELECT {drop}", "DELETE FROM pets WHERE id < 4", f"SELECT {create}"):
+            database.execute(statement)
+        assert (rebuild_all(), owned()) == ({3}, [4, 5])
+        assert {row["id"] for row in site.rows("people", "id")} == {
+            pseudonym(id, NEW_SECRET) for id in "2345"
+        }
+
+        with psycopg.connect(database.dsn, autocommit=True) as watching:
+            watch = SlotWatch(Server(site.loaded_config().clickhouse), watching, slot)
+            began = watch.look()
+            for seen_meanwhile in (True, False):
+                database.execute("UPDATE pets SET owner = owner")
+                [(lsn,)] = database.execute("SELECT pg_current_wal_flush_lsn()::text")
+                if seen_meanwhile:  # as while Debezium is restarted
+                    watch.look()
+                database.execute(f"SELECT pg_replication_slot_advance('{slot}', '{lsn}')")
+                assert watch.has_all_since(began) == seen_meanwhile
+    finally:
+        database.execute(f"SELECT {drop}")

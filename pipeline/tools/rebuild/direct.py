@@ -3,9 +3,11 @@
 import hashlib
 import logging
 import time
-from collections.abc import Iterator
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self, TypeVar
 
 import psycopg
 from msgspec.structs import replace
@@ -27,16 +29,25 @@ from pipeline.tools.rebuild.columns import with_source_columns
 from pipeline.tools.rebuild.load import Load, Pace
 from pipeline.tools.rebuild.loader import SourceChanged, refuse_changed
 from pipeline.tools.rebuild.notice import is_incomplete, with_notice
-from pipeline.tools.rebuild.swap import BaseRebuild, ShowProgress
+from pipeline.tools.rebuild.shadow import BaseRebuild, ShowProgress, has_new_dead_letters
+from pipeline.tools.rebuild.slots import SlotWatch
+from pipeline.tools.rebuild.swap import swap_one
 from pipeline.tools.sync.baselines import Baseline
 from pipeline.tools.verify.catch_up import CatchUp, Stalled
-from pipeline.worker.backfill import Backfill, Emptied
+from pipeline.worker.backfill import Emptied
 from pipeline.worker.connections import Connections
 
 log = logging.getLogger(__name__)
 
 _ATTEMPTS = 10
 _MOST_XIDS = 10**9  # after which a row's xmin no longer tells when it was written
+
+_Done = TypeVar("_Done")
+
+
+class Source(NamedTuple):
+    postgres: psycopg.Connection
+    slots: SlotWatch
 
 
 def rebuild_from_postgres(
@@ -53,24 +64,38 @@ def rebuild_from_postgres(
     The connector must be sending the table's changes already. A table's history begins anew. Unless it
     `drops_old`, the caller does, with `drop_retired`, once READERS_SECONDS have passed.
     """
-    config, server = connections.config, connections.server
     refuse_unloadable(connections, table)
+    with source_for(connections, [table], progress) as source:
+        rebuild = DirectRebuild(connections, source, table, pace or Pace(), force, progress)
+        return again_if_void(lambda: swap_one(connections, rebuild.fill(), drops_old=drops_old))
+
+
+@contextmanager
+def source_for(connections: Connections, names: Iterable[str], progress: ShowProgress) -> Iterator[Source]:
+    """Until it is left, no other load of these tables runs."""
+    config, server = connections.config, connections.server
     with postgres_connection(config.dsn()) as postgres:
         snapshot.lift_timeouts(postgres)
-        snapshot.take_turn(postgres, f"brew-cdc {server.database}.{table}", lambda what: progress(what, 0, 0))
+        for name in sorted(names):
+            snapshot.take_turn(
+                postgres, f"brew-cdc {server.database}.{name}", lambda what: progress(what, 0, 0)
+            )
         migrate(server)
-        rebuild = _DirectRebuild(connections, postgres, table, pace or Pace(), force, progress, drops_old)
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return rebuild.run()
-            except (Emptied, SourceChanged) as reason:
-                log.warning("%s The load begins again.", reason)
+        yield Source(postgres, SlotWatch(server, postgres, config.connect.slot))
+
+
+def again_if_void(work: Callable[[], _Done]) -> _Done:
+    for _ in range(_ATTEMPTS - 1):
         try:
-            return rebuild.run()
+            return work()
         except (Emptied, SourceChanged) as reason:
-            raise type(reason)(
-                f"{reason} The load was begun {_ATTEMPTS} times. Run it again at a quieter time."
-            ) from None
+            log.warning("%s The load begins again.", reason)
+    try:
+        return work()
+    except (Emptied, SourceChanged) as reason:
+        raise type(reason)(
+            f"{reason} The load was begun {_ATTEMPTS} times. Run it again at a quieter time."
+        ) from None
 
 
 def refuse_unloadable(connections: Connections, table: str) -> None:
@@ -85,16 +110,19 @@ def refuse_unloadable(connections: Connections, table: str) -> None:
 
 
 @dataclass
-class _DirectRebuild(BaseRebuild):
+class DirectRebuild(BaseRebuild):
     connections: Connections
-    postgres: psycopg.Connection
+    source: Source
     table: str
     pace: Pace
     force: bool
-    report: ShowProgress
-    drops_old: bool
+    progress: ShowProgress
 
-    def run(self) -> Layout:
+    @property
+    def postgres(self) -> psycopg.Connection:
+        return self.source.postgres
+
+    def fill(self) -> Self:
         server, config = self.connections.server, self.connections.config
         source = read_fingerprints(self.postgres, config, [self.table]).get(self.table)
         if source is None:
@@ -103,27 +131,38 @@ class _DirectRebuild(BaseRebuild):
                 f"Postgres has no table {name}. Set tables.{self.table}.source to its schema and name."
             )
         snapshot.require_stream(self.postgres, source, config.connect.slot, self._waiting)
-        self.report("Starting", 0, 0)  # here `sync` checks that its plan still fits the table
+        self.progress("Starting", 0, 0)  # here `sync` checks that its plan still fits the table
         layout = self._begin(source)
-        report = (
-            with_notice(server, self.table, self.report) if is_incomplete(server, self.table) else self.report
+        self._fingerprint = source
+        self._began = layout.cuts[0].before if layout.cuts else self.source.slots.look()
+        shown = (
+            with_notice(server, self.table, self.progress)
+            if is_incomplete(server, self.table)
+            else self.progress
         )
 
-        def check() -> None:
-            if layout.basis != self._basis(source):
-                raise Emptied(f"A row that {self.table} is tied to has been forgotten.")
-            if not self._stream_goes_on(layout):
-                raise Emptied(f"The stream of {self.table} has lost changes that came after the load began.")
-
-        def last_check() -> None:
-            refuse_changed(self.postgres, config, self.table, source)
-            check()
+        def report(phase: str, done: int, total: int) -> None:
+            self.source.slots.look_if_due()
+            shown(phase, done, total)
 
         if not layout.loaded_into:
+            check = partial(self._check, layout)
             layout = Load(self.connections, self.postgres, layout, source, self.pace, report, check).run()
         fingerprints.save(server, self.table, layout.generation, source.text)
-        with closing(Backfill(self.connections, self.table, layout)) as backfill:
-            return self._swap(backfill, report, last_check)
+        self._follow(layout, report)
+        return self
+
+    def _check(self, layout: Layout) -> None:
+        if layout.basis != self._basis(self._fingerprint):
+            raise Emptied(f"A row that {self.table} is tied to has been forgotten.")
+        if not self._stream_goes_on(layout):
+            raise Emptied(f"The stream of {self.table} has lost changes that came after the load began.")
+        if not self.source.slots.has_all_since(self._began):
+            raise Emptied(self._slot_in_doubt())
+
+    def _last_check(self) -> None:
+        refuse_changed(self.postgres, self.connections.config, self.table, self._fingerprint)
+        self._check(self._planned)
 
     def _begin(self, source: Fingerprint) -> Layout:
         """The generation to fill, which is in the catalog."""
@@ -175,11 +214,13 @@ class _DirectRebuild(BaseRebuild):
         )
         if not (same and shadow.cuts and shadow.columns == wanted.columns and self._stream_goes_on(shadow)):
             return False
-        # After a refusal for its dead letters, their rows may have been mended in the source.
-        letters = len(dead_letters.load(server, shadow))
+        if not self.source.slots.has_all_since(shadow.cuts[0].before):
+            log.warning("%s The load begins again.", self._slot_in_doubt())
+            return False
         if shadow.loaded_into:
-            return shadow.loaded_into == tables.identity(server, shadow) and (self.force or not letters)
-        if letters > self.connections.config.limits.dead_letters:
+            mendable = not self.force and has_new_dead_letters(server, shadow)
+            return shadow.loaded_into == tables.identity(server, shadow) and not mendable
+        if len(dead_letters.load(server, shadow)) > self.connections.config.limits.dead_letters:
             return False
         [(xmax,)] = self.postgres.execute("SELECT txid_snapshot_xmax(txid_current_snapshot())")
         return bool(0 <= xmax - shadow.cuts[0].xmin < _MOST_XIDS) and bool(tables.identity(server, shadow))
@@ -188,11 +229,17 @@ class _DirectRebuild(BaseRebuild):
         """It still has all that came after the load began."""
         retained = {partition.in_catalog: kept for partition, kept in self._retained()}
         expired = any(kept.start > layout.starts.get(name, 0) for name, kept in retained.items())
-        return retained.keys() >= layout.starts.keys() and not expired and not self._slot_was_lost(layout)
+        return retained.keys() >= layout.starts.keys() and not expired and not self._gap_is_marked(layout)
 
-    def _slot_was_lost(self, layout: Layout) -> bool:
-        """Postgres cannot tell a slot from the one before it, but whoever makes a new one marks the baseline."""
-        server, slot = self.connections.server, self.connections.config.connect.slot
+    def _slot_in_doubt(self) -> str:
+        return (
+            f"Since the load of {self.table} began, the slot may have been made again or moved on, and so have lost "
+            "changes. If the database has several slots, see that connect.slot names Debezium's."
+        )
+
+    def _gap_is_marked(self, layout: Layout) -> bool:
+        """Whoever makes a connector, or finds that one left the table out, marks the baseline."""
+        server = self.connections.server
         own = f"table = {literal(self.table)}"
         later = server.query(
             f"SELECT fingerprint FROM {server.table(fingerprints.TABLE)} "
@@ -201,8 +248,7 @@ class _DirectRebuild(BaseRebuild):
         )
         doubts = {Baseline.parse(row["fingerprint"]).doubt for row in later}
         # A table with nothing stored gets a baseline only from a new connector.
-        marked = "gap" in doubts or (doubts and catalog.load(server, self.table).live is None)
-        return bool(marked) or not snapshot.has_slot(self.postgres, slot)
+        return "gap" in doubts or bool(doubts and catalog.load(server, self.table).live is None)
 
     def _retained(self) -> Iterator[tuple[Partition, range]]:
         return ((p, self.connections.cluster.offsets(p)) for p in self.connections.partitions_of(self.table))
@@ -223,4 +269,4 @@ class _DirectRebuild(BaseRebuild):
                 time.sleep(0.25)
 
     def _waiting(self, what: str) -> None:
-        self.report(what, 0, 0)
+        self.progress(what, 0, 0)

@@ -19,7 +19,7 @@ from pipeline.source.connection import postgres_connection
 from pipeline.source.fingerprint import Fingerprint
 from pipeline.tools.rebuild.loader import Loaded, Range, SourceRanges, refuse_changed
 from pipeline.tools.rebuild.loaders import Loaders
-from pipeline.tools.rebuild.swap import ShowProgress, reasons
+from pipeline.tools.rebuild.shadow import ShowProgress, reasons
 from pipeline.worker.backfill import open_shadow
 from pipeline.worker.connections import Connections
 

@@ -6,7 +6,8 @@ from pipeline.clickhouse import catalog, conditions
 from pipeline.clickhouse.conditions import LOADING, WHOLE_TABLE, Condition
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal
-from pipeline.tools.rebuild.swap import DROPPING, ShowProgress
+from pipeline.tools.rebuild.shadow import ShowProgress
+from pipeline.tools.rebuild.swap import DROPPING
 
 _NOTICE_SECONDS = 5
 

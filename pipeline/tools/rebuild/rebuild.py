@@ -3,10 +3,11 @@
 import time
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Self
 
 from msgspec.structs import replace
 
-from pipeline.clickhouse import catalog, dead_letters, ledger, tables
+from pipeline.clickhouse import catalog, ledger, tables
 from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.purge import drop_retired
 from pipeline.errors import BadUsage, Halt
@@ -14,9 +15,9 @@ from pipeline.events.offsets import resume
 from pipeline.events.partition import Partition
 from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
 from pipeline.rows.layout import Layout, configured, new_layout
+from pipeline.tools.rebuild.shadow import BaseRebuild, ShowProgress, has_new_dead_letters, missed_forgotten
 from pipeline.tools.rebuild.snapshot import Snapshot
-from pipeline.tools.rebuild.swap import BaseRebuild, ShowProgress
-from pipeline.worker.backfill import Backfill
+from pipeline.tools.rebuild.swap import swap_one
 from pipeline.worker.connections import Connections
 
 
@@ -26,6 +27,7 @@ class Rebuild(BaseRebuild):
     table: str
     snapshot: bool
     force: bool
+    needs_topic: bool = True  # also for a table that has had no event
 
     def plan(self) -> tuple[Layout, int]:
         """What to fill, which may be begun already, and how many offsets it has to read. Changes nothing."""
@@ -44,7 +46,8 @@ class Rebuild(BaseRebuild):
             raise BadUsage(
                 "An outbox has no snapshot: its events are only in Kafka. Rebuild it without --snapshot."
             )
-        if not partitions and not self.snapshot:  # a table gets its topic with its first event
+        # A table gets its topic with its first event.
+        if not partitions and not self.snapshot and (self.needs_topic or self._has_rows(generations.live)):
             raise BadUsage(
                 f"Kafka has no topic {settings.stream}. Check the config and `brew-cdc connector status`. "
                 "If the table has not changed under this name, add --from-postgres or --snapshot."
@@ -56,7 +59,9 @@ class Rebuild(BaseRebuild):
             raise Halt(
                 "topic-incomplete",
                 f"{settings.stream} no longer holds every row: {lacks}.",
-                f"Run `brew-cdc rebuild {self.table} --from-postgres`, or `brew-cdc rebuild "
+                f"An outbox's events are nowhere else. To do with what Kafka holds of {self.table}, add --force."
+                if settings.envelope == "outbox"
+                else f"Run `brew-cdc rebuild {self.table} --from-postgres`, or `brew-cdc rebuild "
                 f"{self.table} --snapshot`. Or, to do with what it holds, add --force.",
             )
         starts = {p.in_catalog: kept.stop if self.snapshot else kept.start for p, kept in retained.items()}
@@ -70,20 +75,32 @@ class Rebuild(BaseRebuild):
         return shadow, sum(kept.stop - shadow.starts.get(p.in_catalog, 0) for p, kept in retained.items())
 
     def run(self, layout: Layout, report: ShowProgress) -> Layout:
+        """Returns the new live table."""
+        return swap_one(self.connections, self.fill(layout, report))
+
+    def fill(self, layout: Layout, report: ShowProgress) -> Self:
+        """Does what must come before `prepare`, which reads the topic."""
         server = self.connections.server
         migrate(server)
         generations = catalog.load(server, self.table)
         if generations.layouts[-1].generation < layout.generation:
             catalog.add(server, layout, catalog.at_revision(server, self.table, generations.revision))
         drop_retired(server, self.table)
-        with closing(Backfill(self.connections, self.table, layout)) as backfill:
-            if self.snapshot:
-                # After a crash this asks again, since it cannot know how far the first snapshot came.
-                with closing(Snapshot(self.connections, self.table)) as snapshot:
-                    while not snapshot.is_complete():
-                        self._catch_up(backfill, report, "Reading the snapshot")
-                        time.sleep(0.2)
-            return self._swap(backfill, report)
+        self._follow(layout, report)
+        if self.snapshot:
+            # After a crash this asks again, since it cannot know how far the first snapshot came.
+            with closing(self), closing(Snapshot(self.connections, self.table)) as snapshot:
+                while not snapshot.is_complete():
+                    self.catch_up("Reading the snapshot")
+                    time.sleep(0.2)
+        return self
+
+    def _has_rows(self, live: Layout) -> bool:
+        server = self.connections.server
+        return bool(
+            tables.identity(server, live)
+            and server.query(f"SELECT 1 FROM {server.table(live.physical)} LIMIT 1")
+        )
 
     def _can_resume(self, shadow: Layout, secret: str, retained: dict[Partition, range]) -> bool:
         connections, settings = self.connections, self.connections.config.tables[self.table]
@@ -101,8 +118,9 @@ class Rebuild(BaseRebuild):
             )
             if found.expired or found.skipped:
                 return False
-        # A dead letter may be mended by a setting that the layout does not hold.
-        mendable = not self.force and dead_letters.load(connections.server, shadow)
+        if missed_forgotten(connections.server, shadow, {tie.table for tie in settings.ties} - {self.table}):
+            return False
+        mendable = not self.force and has_new_dead_letters(connections.server, shadow)
         return same_rules and shadow.from_snapshot == self.snapshot and not shadow.basis and not mendable
 
     def _what_the_topic_lacks(self, live: Layout, retained: dict[Partition, range]) -> str | None:
