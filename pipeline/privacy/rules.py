@@ -333,13 +333,15 @@ class Custom(BaseRule):
 
 def _for_json(rule: BaseRule, pseudonym: Pseudonymizer) -> Function:
     """Inside a document only the value says what its type is."""
+    if isinstance(rule, Keep):
+        return lambda value: value
     types = {str: "text", int: "bigint", Decimal: "numeric", bool: "boolean"}
     functions = {
         kind: rule.function(PgType(name), pseudonym)
         for kind, name in types.items()
         if PgType(name).family in rule.accepted()
     }
-    if isinstance(rule, Keep | Redact):
+    if isinstance(rule, Redact):
         functions[dict] = functions[str]
     return AppliedRule(lambda value: functions[type(value)](value), rule.on_error).one
 
