@@ -56,7 +56,7 @@ def command(
     from pipeline.rows.suppression import Suppression
     from pipeline.tools.erasure import forget, log, request, transfer
     from pipeline.tools.erasure.receipt import as_lines, findings, receipt
-    from pipeline.tools.erasure.related import untied
+    from pipeline.tools.erasure.related import source_relations, untied
     from pipeline.tools.erasure.search import Search
 
     modes = [bool(table), bool(export_to), bool(import_from), show_log]
@@ -101,14 +101,16 @@ def command(
         reason = log.checked_reason(reason, people)
         tables, subject, given = [table], partial(Search.add_people, table=table, people=people), None
     found = forget.tally(forget.survey(server, config, tables, subject, given) if tables else [])
-    related = [] if exported else untied(config, tables)
+    relations = None if exported else source_relations(config)
+    related = [] if exported else untied(config, tables, relations)
+    describe = partial(receipt, config, untied=related, by_names=not exported and relations is None)
     if exported:
         found.warnings |= transfer.strays(config, exported)
     elif table not in found.matched:
         found.warnings.add(f"No row of {table} matches. Check the spelling.")
     if not dry_run:
         if not yes:
-            shown = findings(receipt(config, found, related, dry_run=True))
+            shown = findings(describe(found, dry_run=True))
             click.echo("\n".join(["Rows to erase:", *shown]), err=True)
             click.confirm("This cannot be undone. Go on?", abort=True, err=True)
         migrate(server)
@@ -121,5 +123,5 @@ def command(
             warnings, found = found.warnings, forget.erase(server, config, tables, subject)
             found.warnings |= warnings
         log.finish(server, begun, found.removed)
-    made = receipt(config, found, related, reason, dry_run=dry_run)
+    made = describe(found, reason=reason, dry_run=dry_run)
     click.echo(json.dumps(made) if as_json else "\n".join(as_lines(made)))

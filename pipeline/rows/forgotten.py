@@ -100,18 +100,20 @@ class Screen:
 
     def look(self, values: Mapping[str, list[Any]], rows: pa.Table) -> tuple[set[int], list[Sighting]]:
         """The indexes of the forgotten rows, and what the list may learn."""
-        found: dict[str, set[int]] = {by: set() for by in ("source", "stored", "value", "tie", "living")}
+        found: dict[str, set[int]] = {
+            by: set() for by in ("source", "stored", "value", "tie", "shared", "living")
+        }
         for check in self._checks:
             for index, standing in self._standings(check, values, rows).items():
                 if check.by == "tie":
                     if standing.binds and self._applies(check, values, index):
-                        found["tie"].add(index)
+                        found["shared" if check.shared else "tie"].add(index)
                 elif check.by != "referred" and standing.at(_place(rows, index) if standing.turns else NOW):
                     found[check.form if check.by == "key" else "value"].add(index)
                 elif standing.held:
                     found["living"].add(index)
         listed = found["source"] | found["stored"]
-        forgotten = listed | found["value"] | found["tie"]
+        forgotten = listed | found["value"] | found["tie"] | found["shared"]
         if self._shape.table.envelope == "outbox":
             return forgotten, []
         # A pseudonym will not outlive the secret, so the source's key is learned, as from a value.
@@ -119,7 +121,7 @@ class Screen:
         seen: dict[int, Any] = {}
         if not self._shape.delete:
             seen |= dict.fromkeys(found["living"] - forgotten, "living")
-            seen |= dict.fromkeys(listed if self._referred else (), "key")
+            seen |= dict.fromkeys(forgotten if self._referred else (), "key")
         seen |= dict.fromkeys(found["tie"] - listed, "tie") | dict.fromkeys(named, "value")
         return forgotten, list(self._sightings(seen, values, rows))
 

@@ -114,6 +114,7 @@ class Check(NamedTuple):
     # "referred" forgets no row. It is for columns, beside the key, that other tables' ties refer to.
     by: Literal["key", "value", "tie", "referred"]
     tagged: tuple[str, ...]  # the columns of `table` that `columns` stand for
+    shared: bool = False
 
 
 class Suppression:
@@ -192,7 +193,10 @@ class Suppression:
         for tie in config.tables[name].ties:
             ends = tie.references or config.tables[tie.table].key
             forms = {form.values for columns, form, _ in self._of(tie.table) if set(columns) == set(ends)}
-            found += [Check(tie.table, tie.columns, form, tie.where, "tie", ends) for form in sorted(forms)]
+            found += [
+                Check(tie.table, tie.columns, form, tie.where, "tie", ends, tie.shared)
+                for form in sorted(forms)
+            ]
         if found:
             found += [Check(name, ends, "", {}, "referred", ends) for ends in referred(config, name)]
         order = ("key", "value", "tie", "referred")

@@ -59,7 +59,7 @@ def after_storing(target: Target, batch: Collection[VersionedRows]) -> None:
         # A row that came and went within this batch was still the person's.
         if latest.get(key, 0) <= each.version or (each.by != "living" and latest[key] in deletes)
     ]
-    _release(own, [each for each in current if each.by == "living"])
+    release(target, current)
     theirs = [each for each in current if each.by != "living"]
 
     def subject(trail: Trail) -> None:
@@ -100,8 +100,6 @@ def _latest(own: Copy, sightings: list[Sighting]) -> dict[Values, int]:
     for copy in copies:
         for key, versions in stored.versions(copy.target, copy.physical(copy.key), keys).items():
             latest[key] = max(latest.get(key, 0), versions[-1].number)
-    if own.target.layout.cuts:  # a loaded row is as Postgres has it now, whatever the epoch
-        latest = {} if all(each.version % 2**128 == 0 for each in sightings) else latest
     return latest
 
 
@@ -128,10 +126,11 @@ def _erase(own: Copy, subject: Callable[[Trail], None]) -> None:
     erase(own.target.server, config, [own.name], look, thorough=False)
 
 
-def _release(own: Copy, living: list[Sighting]) -> None:
-    """What refers to these rows is copied again. What was skipped meanwhile takes a repair."""
-    suppression, config, entries = own.target.policy.suppression, own.target.config, []
-    for each in living:
+def release(target: Target, current: list[Sighting]) -> None:
+    """What refers to the living among these rows is copied again. What was skipped meanwhile takes a repair."""
+    own, suppression, config = Copy(target.layout.table, target), target.policy.suppression, target.config
+    entries = []
+    for each in (each for each in current if each.by == "living"):
         for names, known in {own.key: each.key, **each.referred}.items():
             for form, texts in own.forms(names, known).items():
                 if (standing := suppression.standing(own.name, form, texts)).held:

@@ -43,17 +43,17 @@ def find_keys(target: Target, columns: Sequence[str], values: set[Values]) -> se
     """The keys of all rows that have, or ever had, one of these values in these physical columns."""
     if not values:
         return set()
-    found = _read(target, _keys_where(target, target.among_given(columns)), columns, values)
+    found = _read(target, _distinct(target, target.layout.key, target.among_given(columns)), columns, values)
     return set(tuples(found, target.layout.key))
 
 
-def all_keys(target: Target) -> Iterator[Values]:
-    """In slices, so that memory does not grow with the table."""
+def all_keys(target: Target, columns: Sequence[str] = ()) -> Iterator[Values]:
+    """Or all values of other columns. In slices, so that memory does not grow with the table."""
     rows = target.server.value(f"SELECT count() FROM {target.server.table(target.layout.physical)}")
-    slices = rows // _KEYS_PER_SCAN + 1
+    slices, columns = rows // _KEYS_PER_SCAN + 1, columns or target.layout.key
     for number in range(slices):
-        part = f"sipHash64({identifiers(target.layout.key)}) % {slices} = {number}"
-        yield from tuples(target.read(_keys_where(target, part)), target.layout.key)
+        part = f"sipHash64({identifiers(columns)}) % {slices} = {number}"  # never true of a NULL
+        yield from tuples(target.read(_distinct(target, columns, part)), columns)
 
 
 def versions(
@@ -214,13 +214,12 @@ def _sent(target: Target, columns: Sequence[str]) -> str:
     return ", ".join(f"CAST(_row.{identifier(n)} AS {kind}) AS {identifier(n)}" for n, kind in kinds.items())
 
 
-def _keys_where(target: Target, condition: str) -> str:
-    key = identifiers(target.layout.key)
+def _distinct(target: Target, columns: Sequence[str], condition: str) -> str:
     each = (
-        f"SELECT {key} FROM {target.server.table(name)} WHERE {condition}"
+        f"SELECT {identifiers(columns)} FROM {target.server.table(name)} WHERE {condition}"
         for name in tables.family(target.layout)
     )
-    return f"SELECT DISTINCT {target.key_selection()} FROM ({' UNION ALL '.join(each)}) AS _row"
+    return f"SELECT DISTINCT {_sent(target, columns)} FROM ({' UNION ALL '.join(each)}) AS _row"
 
 
 def _table(target: Target, columns: Sequence[str], values: Collection[Values]) -> pa.Table:

@@ -15,6 +15,7 @@ class Claim(NamedTuple):
     place: int = NOW
     since: int = 0  # where it took the key, if that is known
     onward: bool = True  # and stays theirs under a later key. A tied row may not.
+    shared: bool = False  # the person only points at it, so what refers to it is not theirs
 
 
 class Tenure(NamedTuple):

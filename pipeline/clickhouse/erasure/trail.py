@@ -95,6 +95,10 @@ class Trail:
         elif names in referred(self.config, table):
             self._referred[table, names] |= {each.stored: each for each in values}
 
+    def follow_from(self, table: str, names: Names, values: list[Known]) -> None:
+        """From forgotten rows that are not stored."""
+        self._follow_ties(table, names, values, lasting=False)
+
     def follow(self) -> Findings:
         while True:
             while self._pending:
@@ -133,7 +137,7 @@ class Trail:
             linked += _linked(claim, tenure, moves)
             if lasting:
                 self._list(table, claim.key, tenure)
-            if not is_taken(own, tenure.until):
+            if not (claim.shared or is_taken(own, tenure.until)):
                 free.append(claim.key)
                 if not lasting or tenure.until != NOW:
                     self._hold(table, copy.key, [claim.key], anyway=True)
@@ -285,7 +289,9 @@ class Trail:
             # A row is whose it was last. One that was only cut loose, as by ON DELETE SET NULL, is nobody else's.
             owned = [each for each in versions if each.is_row and None not in each.values[: len(columns)]]
             if owned and matches(owned[-1]):
-                claims.append(Claim(copy.known(copy.key, row_key), owned[-1].place, onward=False))
+                claims.append(
+                    Claim(copy.known(copy.key, row_key), owned[-1].place, onward=False, shared=tie.shared)
+                )
             past = {(row_key, each.number) for each in versions if not each.deleted and matches(each)}
             self.findings.moved[table] |= past
         self._pending.append((table, claims, lasting))
@@ -300,7 +306,7 @@ def _linked(claim: Claim, tenure: Tenure, moves: Iterable[Move]) -> Iterator[Cla
     ]
     if arrivals:
         last = max(arrivals, key=lambda move: move.arrived)
-        yield Claim(last.old, last.left)
+        yield Claim(last.old, last.left, shared=claim.shared)
     if onward := next((move for move in moves if move.old.stored == key and move.left == tenure.until), None):
         yield Claim(onward.new, onward.arrived or NOW, onward.arrived)
 

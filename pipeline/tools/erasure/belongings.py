@@ -8,7 +8,7 @@ from pipeline.clickhouse.target import Target
 from pipeline.config.settings import Config
 from pipeline.rows.forgotten import Values
 from pipeline.tools.erasure.forget import survey
-from pipeline.tools.erasure.related import Untied, untied
+from pipeline.tools.erasure.related import Untied, source_relations, untied
 from pipeline.tools.erasure.request import Person
 from pipeline.tools.erasure.search import Search
 
@@ -35,6 +35,6 @@ def belongings(server: Server, config: Config, table: str, people: list[Person])
             name: {(copy.as_stored(key), n) for key, n in found.versions(name)}
             for name, copy in copies.items()
         },
-        untied(config, [table]),
+        untied(config, [table], source_relations(config)),
         found.warnings,
     )

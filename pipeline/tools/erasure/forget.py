@@ -95,6 +95,8 @@ def listed(entries: list[Entry]) -> Subject:
         for table in search.copies:
             if table in named or search.suppression.has_list(table):
                 search.add_listed(table)
+            if any(search.suppression.has_list(tie.table) for tie in search.copies[table].settings.ties):
+                search.add_tied_to_listed(table)
 
     return subject
 

@@ -10,8 +10,9 @@ from pipeline.tools.erasure.related import Untied
 
 
 def receipt(
-    config: Config, found: Tally, untied: list[Untied], reason: str = "", *, dry_run: bool
+    config: Config, found: Tally, *, untied: list[Untied], by_names: bool, dry_run: bool, reason: str = ""
 ) -> dict[str, Any]:
+    """Related tables are judged `by_names` alone where Postgres could not be asked."""
     tables = {name: config.tables[name] for name in found.removed}
     sources = ", ".join(".".join(table.source_table(name)) for name, table in tables.items())
     return {
@@ -23,6 +24,7 @@ def receipt(
         "earlier_versions": found.earlier,
         "kept_shared": found.shared,
         "untied": [each._asdict() for each in untied],
+        "untied_by_names_alone": by_names,
         "warnings": sorted(found.warnings),
         "remains": {
             "Postgres": f"The source rows ({sources}) and their WAL. Delete them there.",
@@ -58,4 +60,6 @@ def findings(made: dict[str, Any]) -> list[str]:
     if made["untied"]:
         lines.append("Not searched, since no tie leads there. These tables look related:")
         lines += [f"  {each['table']}: {each['why']}" for each in made["untied"]]
+    if made["untied_by_names_alone"]:
+        lines.append("Postgres was not asked for its foreign keys, so only names could show a missing tie.")
     return lines + [f"Warning: {warning}" for warning in made["warnings"]]

@@ -41,7 +41,7 @@ class Search(Trail):
     def add_listed(self, table: str) -> None:
         """Everyone whose stored key has a tag. Tags cannot be looked up, so every key is read."""
         copy = self.copies[table]
-        keys = (copy.known(copy.key, key) for key in copy.in_order(stored.all_keys(copy.target)))
+        keys = (copy.known(copy.key, key) for key in stored.all_keys(copy.target, copy.physical(copy.key)))
         self.claim(
             table,
             [
@@ -50,6 +50,18 @@ class Search(Trail):
                 for place in forgotten_tenures(self.standing(table, copy.key, key))
             ],
         )
+
+    def add_tied_to_listed(self, table: str) -> None:
+        """Rows whose parent is listed, and erased already: the tie may be newer than that erasure."""
+        copy = self.copies[table]
+        for tie in copy.settings.ties:
+            ends = tie.references or self.config.tables[tie.table].key
+            if tie.table in self.copies and self.copies[tie.table].stores(ends) and copy.stores(tie.columns):
+                values = stored.all_keys(copy.target, copy.physical(tie.columns))
+                known = (copy.known(tie.columns, each) for each in values if None not in each)
+                self.follow_from(
+                    tie.table, ends, [k for k in known if self.standing(tie.table, ends, k).binds]
+                )
 
     def _by_value(self, table: str, name: str, texts_by_value: dict[Any, str]) -> Iterable[Claim]:
         copy, physical = self.copies[table], self.copies[table].physical([name])
