@@ -14,6 +14,7 @@ from pipeline.events.envelope import Schema
 from pipeline.events.names import adjusted, lookalikes, match_fields
 from pipeline.privacy.rules import Drop, Keep
 from pipeline.rows.layout import MAX_SHAPES, Layout, Seen, incompatible, rule_of, typed
+from pipeline.rows.reused_names import with_reused
 from pipeline.types.postgres import PgType
 from pipeline.types.wire import Wire, assumed
 
@@ -66,6 +67,7 @@ def learned(layout: Layout, shape: Shape, changes: list[Change], secret: str) ->
     if not shape.delete:
         refuse_lookalike(shape)
         _refuse_unlisted(shape)
+        layout = with_reused(layout, shape.table, shape.fields, changes)
         noted = next((known for known in layout.shapes if known.fields == shape.fields), None)
         if noted is None:
             _refuse_two_spellings(layout, shape)

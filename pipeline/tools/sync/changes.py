@@ -42,6 +42,7 @@ class Drift:
     # {column: its name in the config}. Its rule cannot serve any more, or is a keep that was meant for another.
     unfit: dict[str, str] = field(default_factory=dict)
     inherited: dict[str, str] = field(default_factory=dict)
+    strangers: set[str] = field(default_factory=set)  # those of the inherited that are surely other columns
     key: tuple[str, ...] = ()  # if it is another than the config's
     gone: bool = False
     unsent: bool = False  # some changes do not reach Kafka now

@@ -16,7 +16,7 @@ from pipeline.errors import Problem
 from pipeline.events.names import match_columns
 from pipeline.source.connector_settings import SourceTable, signal_table
 from pipeline.source.fingerprint import read_fingerprints
-from pipeline.tools.sync import baselines
+from pipeline.tools.sync import baselines, reused
 from pipeline.tools.sync.baselines import Baseline, Doubt, Known
 from pipeline.tools.sync.changes import Drift, Mend
 from pipeline.tools.sync.columns import unlisted_at_first
@@ -42,7 +42,8 @@ class Inspection:
 def find_drift(config: Config, server: Server, postgres: psycopg.Connection) -> dict[str, list[str]]:
     """What changed, by table; a new table is under its schema and name. It only reads Postgres.
 
-    Where the ClickHouse user may, it also stores what it found, and a baseline for a table that has none.
+    Where the ClickHouse user may, it also stores what it found, and a baseline for a table that has none. And
+    it removes the values of a column that has taken the name, and so the rule, of another.
     """
     return look(config, server, postgres).words
 
@@ -51,12 +52,15 @@ def look(config: Config, server: Server, postgres: psycopg.Connection) -> Inspec
     found = inspect(config, server, postgres)
     with suppress(Problem):
         _record(server, found)
+    with suppress(Problem):
+        reused.withhold(server, found.survey)
     return found
 
 
 def inspect(config: Config, server: Server, postgres: psycopg.Connection) -> Inspection:
     seen = survey(config, server, postgres)
-    return Inspection(seen, {name: table_drift(seen, name) for name in config.tables}, _new_tables(seen))
+    tables = {name: reused.follow(seen, name, table_drift(seen, name)) for name in config.tables}
+    return Inspection(seen, tables, _new_tables(seen))
 
 
 def _record(server: Server, found: Inspection) -> None:

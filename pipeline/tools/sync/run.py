@@ -18,7 +18,7 @@ from pipeline.source import replication, snapshot
 from pipeline.source.connection import postgres_connection
 from pipeline.source.setup import printable
 from pipeline.tools.init.init import ConfigFile
-from pipeline.tools.sync import capture, drift, editing, publishing
+from pipeline.tools.sync import capture, drift, editing, publishing, reused
 from pipeline.tools.sync.mending import Mender, Progress, drop_copy
 from pipeline.tools.sync.plan import Plan
 from pipeline.tools.sync.planner import Planner, Wishes
@@ -65,6 +65,8 @@ class Sync:
             if step and step.action not in ("", "drop") and name in ready:
                 filled = plan.found.tables[name].filled if name in plan.found.tables else []
                 with _noting(outcome, name):
+                    if step.action in ("fill", "compare") and name in planned:
+                        reused.review(self.server, self.postgres, plan.config, name, planned[name])
                     self.say(f"{name}: {mender.mend(name, step.action, filled)}.")
         self._add_tables(plan, ready - outcome.failed.keys())
         mender.drop_replaced(wait=True)

@@ -1,0 +1,148 @@
+"""A column that has taken another's name: stops its values, takes back those that were stored, and lets it pass."""
+
+import logging
+
+import psycopg
+from msgspec.structs import replace
+
+from pipeline.clickhouse import catalog, ledger, tables
+from pipeline.clickhouse.conditions import WHOLE_TABLE, Condition
+from pipeline.clickhouse.erasure.replicas import wait_for_inserts
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import identifier, literal
+from pipeline.config.settings import Config
+from pipeline.errors import Unavailable
+from pipeline.events.clock_skew import SKEW_SECONDS
+from pipeline.events.lineage import Lineage, Reuse
+from pipeline.events.names import match_columns
+from pipeline.privacy.rules import Keep
+from pipeline.rows.layout import Column, Layout, rule_of
+from pipeline.rows.reused_names import reveals
+from pipeline.source.fingerprint import Fingerprint, read_fingerprints
+from pipeline.tools.sync.changes import Drift, Mend
+from pipeline.tools.sync.survey import Survey
+
+log = logging.getLogger(__name__)
+
+_LOOKED = "names-held"  # a closed condition: up to this time, no name of the table had changed hands
+
+
+def follow(survey: Survey, name: str, drift: Drift) -> Drift:
+    """Adds what events have shown, and which columns nobody has given a rule."""
+    live, now = survey.live(name), survey.fingerprints.get(name)
+    if not (live and now):
+        return drift
+    table, before = survey.config.tables[name], _baseline(survey, name)
+    fields = match_columns(table, [column.name for column in now.columns])
+    numbers = {column.name: column.number for column in now.columns}
+    # A baseline that was merely the first to be seen may be younger than the event.
+    proven = {c.name: c.number for c in before.columns} if before and not _is_assumed(survey, name) else {}
+    for entry in live.lineage.reused.keys() & fields.keys():
+        field = fields[entry]
+        if not reveals(rule_of(table, entry)) or entry in _taken_over(survey, name):
+            continue
+        if proven.get(field) == numbers[field]:
+            drift.note(f"events have had the column {field} in another place", Mend.COMPARE)
+        else:
+            drift.note(f"events show that another column has the name {field} now", Mend.REWRITE)
+            if entry not in table.key and entry not in drift.edit.renamed:
+                drift.inherited[field] = entry
+                drift.strangers.add(field)
+    drift.strangers |= {
+        fields.get(entry, entry) for entry in _taken_over(survey, name)
+    } & drift.inherited.keys()
+    return drift
+
+
+def withhold(server: Server, survey: Survey) -> None:
+    """Halts each table in which a name has changed hands, and blanks what that column may have stored."""
+    clear = []
+    for name in survey.fingerprints:
+        if not (live := survey.live(name)):
+            continue
+        lineage = live.lineage.with_reused(dict.fromkeys(_taken_over(survey, name), Reuse()))
+        if lineage != live.lineage:
+            catalog.add(server, replace(live, lineage=lineage))
+            wait_for_inserts(server, [name])
+        if not lineage.reused:
+            clear.append(Condition(name, *WHOLE_TABLE, _LOOKED, False, "", "")._asdict())
+        for column in live.columns:
+            if (
+                (reuse := lineage.reused.get(column.name))
+                and reuse.stored
+                and _is_suspect(survey, name, column)
+            ):
+                _blank(server, live, column)
+    server.insert("conditions", [each | {"open": False, "at": survey.at} for each in clear])
+
+
+def review(
+    server: Server, postgres: psycopg.Connection, config: Config, name: str, seen: Fingerprint
+) -> None:
+    """For a table that is mended with no load, once its rules fit the columns that were `seen`. It ends the halt."""
+    if not (live := catalog.load(server, name).live) or not live.lineage.reused:
+        return
+    [(lsn,)] = postgres.execute("SELECT pg_current_wal_lsn() - '0/0'")
+    now = read_fingerprints(postgres, config, [name]).get(name)
+    if now is None or [(c.number, c.name) for c in now.columns] != [(c.number, c.name) for c in seen.columns]:
+        raise Unavailable("It has changed again since the plan was made. Run `brew-cdc sync` again.")
+    columns = {column.name: column.number for column in now.columns if not column.generated}
+    place = max(ledger.epochs(server, name).values(), default=0), int(lsn)
+    lineage = Lineage(live.lineage.reviews + 1, columns, place, len(live.shapes))
+    catalog.add(server, replace(live, lineage=lineage))
+
+
+def _baseline(survey: Survey, name: str) -> Fingerprint | None:
+    before, now = survey.baselines.get(name), survey.fingerprints[name]
+    return before if before and (before.oid, before.system) == (now.oid, now.system) else None
+
+
+def _is_assumed(survey: Survey, name: str) -> bool:
+    return survey.baselines[name].doubt == "assumed"
+
+
+def _taken_over(survey: Survey, name: str) -> set[str]:
+    """The stored columns under whose names Postgres has another column now, which they would show something of."""
+    live, before, table = survey.live(name), _baseline(survey, name), survey.config.tables[name]
+    if not (live and before) or table.envelope == "outbox":
+        return set()
+    old, rules = {c.name: c for c in before.columns}, {c.number: c.rule for c in before.columns}
+    entries = {field: entry for entry, field in match_columns(table, old).items()}
+    unseen = str(rule_of(table, ""))  # the rule of a new column
+    return {
+        stored.name
+        for column in survey.fingerprints[name].columns
+        if (former := old.get(column.name)) and former.number != column.number
+        if live.lineage.columns.get(column.name) != column.number
+        if (stored := live.column(column.name) or live.column(entries.get(column.name, "")))
+        if rules.get(column.number, unseen) not in (stored.rule, str(Keep())) and _shows(stored)
+    }
+
+
+def _shows(column: Column) -> bool:
+    """By the rule that it was stored under, which the config may have no more."""
+    return column.rule.partition("(")[0] not in ("hash", "email", "phone", "redact")
+
+
+def _is_suspect(survey: Survey, name: str, column: Column) -> bool:
+    """Not if Postgres's catalog shows that the events have misled. A key cannot be blanked: only a load ends it."""
+    live = survey.live(name)
+    cleared = _baseline(survey, name) and not _is_assumed(survey, name)
+    is_key = live is not None and column.physical in live.key
+    return not is_key and (column.name in _taken_over(survey, name) or not cleared)
+
+
+def _blank(server: Server, layout: Layout, column: Column) -> None:
+    """The rows' other values there are of a column that is gone. A history keeps those."""
+    name, own = identifier(column.physical), f"table = {literal(layout.table)}"
+    looks = f"{server.cdc}.conditions WHERE {own} AND kind = '{_LOOKED}'"
+    since = server.value(f"SELECT toUnixTimestamp(max(at)) FROM {looks}")
+    blank = f"defaultValueOfArgumentType({name})"
+    for table in tables.comments(server, server.cdc_database, tables.family(layout)):
+        holding = f"ifNull({name} != {blank}, {name} IS NOT NULL)"
+        if table.endswith(tables.HISTORY):
+            holding += f" AND toUnixTimestamp64Second(_changed_at) NOT BETWEEN 1 AND {since - SKEW_SECONDS}"
+        left = f"SELECT 1 FROM {server.table(table)} WHERE {holding} LIMIT 1"
+        if server.query(left):
+            log.warning("%s: removing the values of %s, whose name has changed hands", table, column.name)
+            server.execute(f"ALTER TABLE {server.table(table)} UPDATE {name} = {blank} WHERE {holding}")
