@@ -14,6 +14,9 @@ DRIFT = "drift"  # its cause says what changed in the source
 LOADING = "loading"  # its cause gives the progress of a load straight from Postgres
 VERIFIED = "verified"  # a comparison found the table equal
 SNAPSHOT = "snapshot"  # a partition began with the rows of a snapshot, taken at that time
+SHARED_KEYS = "shared-keys"  # its topic is the name of the stored table that it holds for
+# The notices under which a table is not trusted.
+DOUBTS = ("incomplete", SHARED_KEYS, "source-restored", "stale-values", "topic-recreated", "unknown-values")
 
 
 class Condition(NamedTuple):

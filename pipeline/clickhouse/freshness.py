@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 import pyarrow.compute as pc
 
-from pipeline.clickhouse.conditions import SNAPSHOT, WHOLE_TABLE
+from pipeline.clickhouse.conditions import DOUBTS, SNAPSHOT, WHOLE_TABLE
 from pipeline.clickhouse.ledger import moment
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal, literals
@@ -103,7 +103,9 @@ def rows_query(server: Server, unrecorded: Iterable[Heartbeat] = ()) -> str:
         for each in unrecorded
     )
     names = {"ours": literal(OURS), "cdc_name": literal(server.cdc_database), "skew": str(SKEW_SECONDS)}
-    return server.statements("freshness_rows.sql", unrecorded=f"[{listed}]", **names)[0]
+    return server.statements(
+        "freshness_rows.sql", unrecorded=f"[{listed}]", doubts=literals(DOUBTS), **names
+    )[0]
 
 
 def read(server: Server, unrecorded: Iterable[Heartbeat] = ()) -> dict[str, Freshness]:

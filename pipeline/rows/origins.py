@@ -116,6 +116,16 @@ def replaced(rows: pa.Table, columns: dict[str, Any]) -> pa.Table:
     return rows
 
 
+def with_overtaking(layout: Layout, rows: list[pa.Table], partitions: int) -> Layout:
+    """It must be in the catalog before the first filled row is stored. clickhouse/overtaking.py says why."""
+    begins = not layout.overtaking and partitions > 1 and lacks_values(rows)
+    return msgspec.structs.replace(layout, overtaking=True) if begins else layout
+
+
+def lacks_values(rows: list[pa.Table]) -> bool:
+    return any(each["_unknown"].null_count < len(each) for each in rows)
+
+
 class Journal:
     def __init__(self, layout: Layout, entries: Iterable[Node]) -> None:
         # Where offsets stand in for the lsn, the delete and its tombstone come just before the create.

@@ -83,6 +83,7 @@ SELECT
     sumIf(number, fact = 'reached') AS stored_records,
     sumIf(number, fact = 'letters') AS dead_letters,
     arrayStringConcat(arraySort(groupUniqArrayIf(text, fact = 'halt')), ' ') AS halt,
+    arrayStringConcat(arraySort(groupUniqArrayIf(text, fact = 'notice')), ' ') AS notice,
     maxIf(text, fact = 'drift') AS drift,
     maxIf(time, fact = 'drift') AS drift_found_at,
     maxIf(time, fact = 'verified') AS verified,
@@ -92,7 +93,7 @@ SELECT
         OR (countIf(fact = 'cataloged') > 0 AND countIf(fact = 'live') = 0) AS loading,
     -- With neither a row nor a heartbeat, its first snapshot may be yet to come.
     countIf(fact IN ('reached', 'heard', 'rebuilt')) > 0 OR verified_at IS NOT NULL AS begun,
-    begun AND NOT loading AND dead_letters = 0 AND countIf(fact IN ('halt', 'drift')) = 0 AS trusted
+    begun AND NOT loading AND dead_letters = 0 AND countIf(fact IN ('halt', 'drift', 'notice')) = 0 AS trusted
 FROM
 (
     SELECT `table`, 'cataloged' AS fact, '' AS text, toUInt64(0) AS number, unknown AS time FROM $cdc.catalog
@@ -110,9 +111,10 @@ FROM
     SELECT `table`, 'letters', '', count(), NULL FROM $cdc.dead_letters FINAL
     WHERE (`table`, generation) IN (SELECT `table`, generation FROM generations) GROUP BY `table`
     UNION ALL
-    SELECT `table`, if(halted, 'halt', kind), if(kind = 'drift', cause, concat(cause, ' ', cure)), 0, at
+    SELECT `table`, multiIf(halted, 'halt', kind IN ($doubts), 'notice', kind), if(kind = 'drift', cause, concat(cause, ' ', cure)), 0, at
     FROM $cdc.conditions FINAL
-    WHERE if(open, halted OR kind IN ('drift', 'loading'), kind = 'verified')
+    WHERE if(open, halted OR kind IN ('drift', 'loading', $doubts), kind = 'verified')
+        AND (kind != 'shared-keys' OR topic IN (SELECT physical FROM generations))
 )
 GROUP BY `table`
 HAVING countIf(fact IN ('cataloged', 'halt', 'drift', 'loading')) > 0;

@@ -82,7 +82,8 @@ def _read_tables(server: Server, config: Config) -> Stored:
             (name, ids.get(layout.physical, "").removeprefix(tables.OURS)), {}
         )
     for condition in conditions.open_conditions(server):
-        if condition.table in stored:
+        of_live = condition.table in live and condition.topic == live[condition.table].physical
+        if condition.table in stored and (of_live or condition.kind != conditions.SHARED_KEYS):
             stored[condition.table].conditions.append(condition)
     for row in server.query(
         f"SELECT table, generation, reason, column, count() AS count FROM {server.cdc}.dead_letters FINAL "
