@@ -106,7 +106,8 @@ class Screen:
         for check in self._checks:
             for index, standing in self._standings(check, values, rows).items():
                 if check.by == "tie":
-                    if standing.binds and self._applies(check, values, index):
+                    place = _shared_place(rows, index) if standing.turns else NOW
+                    if standing.binds(place) and self._applies(check, values, index):
                         found["shared" if check.shared else "tie"].add(index)
                 elif check.by != "referred" and standing.at(_place(rows, index) if standing.turns else NOW):
                     found[check.form if check.by == "key" else "value"].add(index)
@@ -224,3 +225,8 @@ def _place(rows: pa.Table, index: int) -> int:
     """A row that was read from Postgres is a snapshot's row with no offset, and is as the table is now."""
     epoch, lsn, op, offset = (rows[name][index].as_py() for name in ("_epoch", "_lsn", "_op", "_offset"))
     return NOW if (op, offset) == ("r", 0) else place_of(epoch, lsn)
+
+
+def _shared_place(rows: pa.Table, index: int) -> int:
+    """Its place among other tables' changes. With no lsn, it has only its offset."""
+    return NOW if rows["_lsn"][index] == rows["_offset"][index] else _place(rows, index)

@@ -91,9 +91,11 @@ class Standing(NamedTuple):
     def held(self) -> bool:
         return bool(self.hold % 2)
 
-    @property
-    def binds(self) -> bool:
-        """Whether the rows that refer to it are forgotten."""
+    def binds(self, place: int = NOW) -> bool:
+        """Whether a row that refers to it there is forgotten. If the key has changed hands since, whose was it?"""
+        handed_on = [turn // 2 for turn in self.turns if not turn % 2 and turn // 2 > place]
+        if handed_on and same_epoch(place, handed_on[0]):
+            return self.at(place)
         return self.held or self.at(NOW)
 
     def joined(self, other: "Standing") -> "Standing":
@@ -102,6 +104,11 @@ class Standing(NamedTuple):
 
 
 UNLISTED = Standing()
+
+
+def same_epoch(one: int, other: int) -> bool:
+    """Only then can the places of two tables be compared."""
+    return one >> 64 == other >> 64
 
 
 class Check(NamedTuple):

@@ -18,6 +18,7 @@ from pipeline.rows.arrow import VERSION, row_schema, rows_of, tuples
 from pipeline.rows.forgotten import Known, Move, packed, place_of
 from pipeline.rows.forgotten import Values as Values
 from pipeline.rows.origins import LEFT, MOVED
+from pipeline.rows.suppression import NOW
 
 _KEYS_PER_SCAN = 500_000
 _WORDS = ", ".join(
@@ -33,6 +34,11 @@ class Version(NamedTuple):
     suffix: str  # of the table that has it
     deleted: bool
     values: Values  # of the columns that were asked for
+
+    @property
+    def shared_place(self) -> int:
+        """Its place among other tables' changes. With no lsn, it has only its offset."""
+        return NOW if self.place % 2**64 == (self.number >> 64) % 2**64 else self.place
 
     @property
     def is_row(self) -> bool:

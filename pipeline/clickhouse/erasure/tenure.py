@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pipeline.clickhouse.erasure.stored import Version
 from pipeline.rows.forgotten import Known, Move
-from pipeline.rows.suppression import NOW, Standing
+from pipeline.rows.suppression import NOW, Standing, same_epoch
 
 
 class Claim(NamedTuple):
@@ -21,26 +21,36 @@ class Claim(NamedTuple):
 class Tenure(NamedTuple):
     since: int
     until: int  # NOW while it lasts
+    inherited: bool = False  # another row is known to have had the key before
+    taken: bool = False  # or to have it now
 
     def covers(self, place: int) -> bool:
         """A row that only a repair has written has no place."""
         return self.since <= place <= self.until or (not place and self.until == NOW)
+
+    def binds(self, place: int) -> bool:
+        """Whether a row that referred to the key there referred to this one."""
+        if self.inherited and place < self.since and same_epoch(place, self.since):
+            return False
+        return not self.taken or (place <= self.until and same_epoch(place, self.until))
 
 
 def tenure_of(claim: Claim, stored: Sequence[Version], moves: Sequence[Move], standing: Standing) -> Tenure:
     """Only a key change tells two rows apart. One that is deleted and inserted again is the same."""
     ends = {move.left for move in moves if move.old.stored == claim.key.stored}
     listed = {turn // 2 - 1 for turn in standing.turns if not turn % 2}
-    place, last = claim.place, max(ends | listed, default=None)
-    vacant = last is not None and not is_taken(stored, last) and (last in ends or not standing.at(NOW))
-    if place == NOW and vacant:
-        place = last or 0  # its last holder is meant
+    place, last = claim.place, max(ends | listed, default=NOW)
+    later = [version.place for version in stored] + [turn // 2 for turn in standing.turns if turn % 2]
+    if place == NOW and all(each <= last for each in later):
+        place = last  # nobody has had the key since, so its last holder is meant
     until = min((end for end in ends | listed if end >= place), default=NOW)
     since = max((end + 1 for end in ends | listed if end < place), default=0)
+    inherited = bool(since)
     if standing.at(place) and not standing.plain:
         since = max([since, *[turn // 2 for turn in standing.turns if turn % 2 and turn // 2 <= place][-1:]])
     # The change itself is left out, so that reading it again does not lead on to the new key.
-    return Tenure(max(since, claim.since), until - (until in ends and not claim.onward))
+    last_own = until - (until in ends and not claim.onward)
+    return Tenure(max(since, claim.since), last_own, inherited, is_taken(stored, until))
 
 
 def is_taken(stored: Sequence[Version], after: int) -> bool:
@@ -51,6 +61,8 @@ def turns_for(tenure: Tenure, standing: Standing) -> Iterator[int]:
     """What the list lacks, to say that the key is forgotten for this long."""
     if not standing.at(tenure.since):
         yield 2 * tenure.since + 1
+        if tenure.inherited:  # so that ties tell its rows from those of the one before
+            yield 2 * tenure.since
     for turn in standing.turns:
         if tenure.since < turn // 2 <= tenure.until and not standing.at(turn // 2):
             yield turn + 1

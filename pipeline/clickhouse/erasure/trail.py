@@ -10,7 +10,7 @@ from typing import Any
 from pipeline.clickhouse.erasure import stored
 from pipeline.clickhouse.erasure.copies import Copy
 from pipeline.clickhouse.erasure.stored import Version
-from pipeline.clickhouse.erasure.tenure import Claim, Tenure, is_taken, tenure_of, turns_for
+from pipeline.clickhouse.erasure.tenure import Claim, Tenure, tenure_of, turns_for
 from pipeline.config.settings import Config
 from pipeline.config.ties import Tie
 from pipeline.rows.forgotten import Known, Move, Values, equals
@@ -126,7 +126,7 @@ class Trail:
         names = [name for each in ends for name in each]
         versions = stored.versions(copy.target, key, keys, copy.physical(names))
         self.note_moves(table, stored.moves(copy.target, key, keys))
-        free: list[Known] = []
+        parents: list[Known] = []
         linked: list[Claim] = []
         for claim in claims:
             own, moves = versions.get(claim.key.stored, []), self._moves[table, claim.key.stored]
@@ -134,12 +134,16 @@ class Trail:
             self._tenures[table, claim.key.stored].append(tenure)
             theirs = [version for version in own if tenure.covers(version.place)]
             self._doom(table, claim.key.stored, own, theirs, tenure)
+            if claim.place == NOW != tenure.until:
+                self.findings.warnings.add(
+                    f"A key of {table} has been changed. The row that had it last is meant."
+                )
             linked += _linked(claim, tenure, moves)
             if lasting:
                 self._list(table, claim.key, tenure)
-            if not (claim.shared or is_taken(own, tenure.until)):
-                free.append(claim.key)
-                if not lasting or tenure.until != NOW:
+            if not claim.shared:
+                parents.append(claim.key)
+                if not (tenure.taken or (lasting and tenure.until == NOW)):
                     self._hold(table, copy.key, [claim.key], anyway=True)
             for version in filter(lambda each: each.is_row, theirs):
                 row = dict(zip(names, version.values, strict=True))
@@ -148,7 +152,7 @@ class Trail:
                         self._referred[table, each].setdefault(values, copy.known(each, values))
         if linked:
             self._pending.append((table, linked, lasting))
-        self._follow_ties(table, copy.key, free, lasting=lasting and self._lasting)
+        self._follow_ties(table, copy.key, parents, lasting=lasting and self._lasting)
 
     def _is_taken_up(self, table: str, claim: Claim) -> bool:
         return any(tenure.covers(claim.place) for tenure in self._tenures[table, claim.key.stored])
@@ -178,7 +182,7 @@ class Trail:
         for known in values:
             for form, texts in self.copies[table].forms(names, known).items():
                 standing = self.suppression.standing(table, form, texts)
-                if not (standing.held if anyway else standing.binds):
+                if not (standing.held if anyway else standing.binds()):
                     self.findings.entries.add(
                         self.suppression.entry(table, texts, form, HOLD, standing.hold + 1)
                     )
@@ -268,29 +272,34 @@ class Trail:
             tests = [_test(copy, name, text) for name, text in tie.where.items()]
         except ValueError as error:
             return f"The tie of {table} to {tie.table} can match no row: in its `where`, {error}."
-        values = set()
+        values: dict[Values, list[Tenure] | None] = {}
+        by_key = ends == self.copies[tie.table].key
         for parent in parents:
             try:
                 if own := copy.taken_from(columns, self.copies[tie.table], ends, parent):
-                    values.add(own.stored)
+                    values[own.stored] = self._tenures.get((tie.table, parent.stored)) if by_key else None
             except LookupError:
                 objection = f"The key of {tie.table} is hashed and its tie in {table} is not. Forget by key."
 
         def matches(version: Version) -> bool:
-            rest = zip(tests, version.values[len(columns) :], strict=True)
-            return version.values[: len(columns)] in values and all(
-                v is not None and test(v) for test, v in rest
+            own, rest = version.values[: len(columns)], version.values[len(columns) :]
+            return (
+                own in values
+                and any(tenure.binds(version.shared_place) for tenure in values[own] or [Tenure(0, NOW)])
+                and all(value is not None and test(value) for test, value in zip(tests, rest, strict=True))
             )
 
         key = copy.physical(copy.key)
-        keys = set(copy.in_order(stored.find_keys(copy.target, copy.physical(columns), values)))
+        keys = set(copy.in_order(stored.find_keys(copy.target, copy.physical(columns), set(values))))
         claims = []
         for row_key, versions in stored.versions(copy.target, key, keys, copy.physical(names)).items():
             # A row is whose it was last. One that was only cut loose, as by ON DELETE SET NULL, is nobody else's.
             owned = [each for each in versions if each.is_row and None not in each.values[: len(columns)]]
             if owned and matches(owned[-1]):
                 claims.append(
-                    Claim(copy.known(copy.key, row_key), owned[-1].place, onward=False, shared=tie.shared)
+                    Claim(
+                        copy.known(copy.key, row_key), owned[-1].place or NOW, onward=False, shared=tie.shared
+                    )
                 )
             past = {(row_key, each.number) for each in versions if not each.deleted and matches(each)}
             self.findings.moved[table] |= past

@@ -10,6 +10,7 @@ from pipeline.clickhouse.erasure.trail import Trail
 from pipeline.errors import BadUsage
 from pipeline.rows.forgotten import Known, Values
 from pipeline.rows.forgotten import Texts as Texts
+from pipeline.rows.suppression import NOW
 from pipeline.tools.erasure.request import Person
 
 
@@ -60,7 +61,7 @@ class Search(Trail):
                 values = stored.all_keys(copy.target, copy.physical(tie.columns))
                 known = (copy.known(tie.columns, each) for each in values if None not in each)
                 self.follow_from(
-                    tie.table, ends, [k for k in known if self.standing(tie.table, ends, k).binds]
+                    tie.table, ends, [k for k in known if self.standing(tie.table, ends, k).binds()]
                 )
 
     def _by_value(self, table: str, name: str, texts_by_value: dict[Any, str]) -> Iterable[Claim]:
@@ -83,7 +84,7 @@ class Search(Trail):
         values: set[Values] = {(value,) for value in texts_by_value}
         keys = set(copy.in_order(stored.find_keys(copy.target, physical, values)))
         return {
-            Claim(copy.known(copy.key, key), version.place)
+            Claim(copy.known(copy.key, key), version.place or NOW)
             for key, versions in stored.versions(copy.target, copy.physical(copy.key), keys, physical).items()
             for version in versions
             if version.values in values

@@ -1,0 +1,117 @@
+"""Tables in a real ClickHouse, with topics in memory: the test says which partition is read when."""
+
+import json
+from collections import defaultdict
+from types import SimpleNamespace
+
+from click.testing import CliRunner
+
+from pipeline.clickhouse import catalog
+from pipeline.clickhouse.failures import Stale
+from pipeline.clickhouse.migrations import migrate
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.store import store
+from pipeline.clickhouse.target import open_target
+from pipeline.commands.forget import command
+from pipeline.events.avro import Writers
+from pipeline.events.order import Order
+from pipeline.events.partition import Partition
+from pipeline.rows.transform import Evolved
+from pipeline.worker.opening import new_transformer
+from tests.support.site import Site
+from tests.support.transforming import Schemas, messages_of
+
+ID = {"type": "bigint", "rule": "keep"}
+TEXT = {"type": "text", "rule": "keep"}
+
+
+def tie(table, column, **more):
+    return {"table": table, "columns": [column], **more}
+
+
+class Shop(Site):
+    """A record's partition is its id's remainder."""
+
+    def __init__(self, clickhouse, folder):
+        super().__init__(folder, clickhouse, SimpleNamespace(brokers="127.0.0.1:1"))
+        self.records, self.read = defaultdict(list), defaultdict(int)  # by topic and partition
+        self._loaded, self._targets = None, {}
+
+    def send(self, table, *records):
+        topic = self.topic(table)
+        for record in records:
+            self.records[topic, json.loads(record.key)["id"] % self.partitions[topic]].append(record)
+
+    def behind(self):
+        tables = {table["topic"]: name for name, table in self.config["tables"].items()}
+        return [(tables[t], n) for (t, n), records in self.records.items() if self.read[t, n] < len(records)]
+
+    def work(self, *tables):
+        """To the end of these tables' topics, or of all."""
+        for table in tables or self.config["tables"]:
+            for number in range(self.partitions[self.topic(table)]):
+                self.step(table, number)
+
+    def replay(self, *tables):
+        for place in self.read:
+            if not tables or place[0] in map(self.topic, tables):
+                self.read[place] = 0
+        self.work(*tables)
+
+    def step(self, table, number, most=None):
+        """One batch, as a worker stores it."""
+        config, topic = self.opened(), self.topic(table)
+        start = self.read[topic, number]
+        messages = messages_of(self.records[topic, number][start:][:most], start)
+        partition = Partition(topic, "", number, self.partitions[topic])
+        for _ in range(10):
+            if table not in self._targets:
+                self._targets[table] = open_target(self.server, config, table)
+            target = self._targets[table]
+            if not messages:
+                return
+            transformer = new_transformer(
+                SimpleNamespace(config=config, writers=Writers(Schemas({}))), target
+            )
+            try:
+                result = transformer.transform(messages, partition, Order([]))
+                assert not result.unusable
+                store(target, [result], target.unchanged())
+                self.read[topic, number] += len(messages)
+                return
+            except Evolved as evolved:
+                catalog.add(self.server, evolved.layout)
+            except Stale:
+                pass
+            del self._targets[table]
+        raise AssertionError("the batch is never stored")
+
+    def opened(self):
+        """The config, which is taken up anew when it has changed."""
+        if self._loaded is None or self._loaded[0] != repr(self.config):
+            config = self.loaded_config()
+            if self._loaded is None:
+                self.server = Server(config.clickhouse)
+                migrate(self.server)
+            self._loaded, self._targets = (repr(self.config), config), {}
+        return self._loaded[1]
+
+    def ask(self, *arguments, input=None):
+        """The command `forget`, in this process."""
+        return CliRunner().invoke(command, [*arguments, "--config", str(self.write_config())], input=input)
+
+    def forget(self, *arguments):
+        done = self.ask(*arguments, "--yes", "--json")
+        if done.exception:
+            raise done.exception
+        return json.loads(done.stdout)
+
+    def shown(self, table, column):
+        return {row["id"]: row[column] for row in self.rows(table, f"id, {column}")}
+
+    def stored(self, table, column):
+        """Each value that a row of any kind has, but for delete markers."""
+        rows = self.sql(
+            f"SELECT DISTINCT {column} AS v FROM merge($db_cdc, '^{table}(__.*)?$') WHERE NOT _deleted"
+        )
+        return {row["v"] for row in rows} - {None}
