@@ -246,6 +246,11 @@ def _tagged(table: str, texts: Iterable[str]) -> str:
     return f"[{', '.join(map(encode_basestring_ascii, (table, *texts)))}]"
 
 
+def identifies(rule: BaseRule) -> bool:
+    """Whether a tie can go by what it stores. Two spellings of one address are one person's."""
+    return rule.is_distinct() or isinstance(rule, Email | Phone)
+
+
 def normal_form(rule: BaseRule, source: PgType) -> Callable[[Any], str]:
     """The text by which a value is tagged. Spellings that the rule takes for one value get one tag."""
     if isinstance(rule, Email):

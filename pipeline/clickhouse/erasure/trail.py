@@ -14,7 +14,17 @@ from pipeline.clickhouse.erasure.tenure import Claim, Tenure, tenure_of, turns_f
 from pipeline.config.settings import Config
 from pipeline.config.ties import Tie
 from pipeline.rows.forgotten import Known, Move, Values, equals
-from pipeline.rows.suppression import HOLD, NOW, SPAN, UNLISTED, Entry, Standing, Suppression, referred
+from pipeline.rows.suppression import (
+    HOLD,
+    NOW,
+    SPAN,
+    UNLISTED,
+    Entry,
+    Standing,
+    Suppression,
+    identifies,
+    referred,
+)
 
 Names = tuple[str, ...]
 Single = tuple[Values, int]  # a key and a version
@@ -241,11 +251,13 @@ class Trail:
         for child, settings in self.config.tables.items():
             for tie in settings.ties:
                 ends = tie.references or self.config.tables[table].key
-                if tie.table == table and set(ends) == set(names) and child in self.copies:
+                if tie.table == table and set(ends) == set(names):
                     yield child, tie
 
     def _follow_ties(self, table: str, names: Names, values: list[Known], *, lasting: bool) -> None:
         for child, tie in self._ties_to(table, names) if values else ():
+            if child not in self.copies:
+                continue
             ends = tie.references or self.config.tables[table].key
             columns = tuple(tie.columns[ends.index(name)] for name in names)
             if objection := self._follow_tie(child, tie, columns, names, values, lasting and not tie.shared):
@@ -266,7 +278,7 @@ class Trail:
         copy, names, objection = self.copies[table], (*columns, *tie.where), None
         if not copy.stores(names):
             return f"{table} does not store all of {', '.join(names)}, so its tie was not followed."
-        if not all(copy.settings.columns[name].rule.is_distinct() for name in names):
+        if not all(identifies(copy.settings.columns[name].rule) for name in names):
             return f"The rules of {', '.join(names)} in {table} merge values, so its tie was not followed."
         try:
             tests = [_test(copy, name, text) for name, text in tie.where.items()]

@@ -77,7 +77,7 @@ def _referred(
         theirs = parent.columns[key].type
         # A name with no word for a key, such as `customer`, may as well hold a name or a count.
         bare = (
-            parts[-1] not in _KEY_WORDS
+            set(parts[start:]).isdisjoint(_KEY_WORDS)
             and singular(parts[-1]) == singular(parent.source[1]).rpartition("_")[2]
         )
         if bare and (start or not kind or kind.family == "text" or parts[-1] != singular(parts[-1])):

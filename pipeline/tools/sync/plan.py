@@ -50,6 +50,7 @@ class Plan:
     debezium: str = ""  # the connector's user in Postgres
     connectors: list[Work] = field(default_factory=list)
     troubles: list[str] = field(default_factory=list)
+    advice: list[str] = field(default_factory=list)  # which is no drift, and so nothing to do
 
     @property
     def is_empty(self) -> bool:
@@ -86,6 +87,7 @@ class Plan:
             yield from (f"  {printable(statement)}" for statement in self.sql)
         yield from map(str, self.connectors)
         yield from self.troubles
+        yield from self.advice
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -94,6 +96,7 @@ class Plan:
             "sql": self.sql,
             "connectors": list(map(str, self.connectors)),
             "troubles": self.troubles,
+            "advice": self.advice,
         }
 
 

@@ -23,8 +23,8 @@ from pipeline.tools import redesign
 from pipeline.tools.init.draft import Drafter
 from pipeline.tools.init.edits import with_record_keys
 from pipeline.tools.init.init import ConfigFile, find_table
-from pipeline.tools.init.writing import with_drafts
-from pipeline.tools.sync import capture, editing, rules
+from pipeline.tools.init.writing import toml_value, with_drafts
+from pipeline.tools.sync import capture, editing, rules, ties
 from pipeline.tools.sync.changes import Drift, Mend
 from pipeline.tools.sync.drift import NEW_TABLE, Inspection
 from pipeline.tools.sync.plan import Action, Plan, Step, edit_words
@@ -80,6 +80,8 @@ class Planner:
             )
             text, config = self._with_new_columns(*self._with_edits())
             plan = Plan(self._found, self._steps, text, config)
+            self._add_ties(plan)
+            config = plan.config
             self._choose_actions(config)
             self._add_new_tables(plan)
         self._add_source_work(plan)
@@ -128,7 +130,14 @@ class Planner:
         sampled = new if accepted or not self._wishes.unattended else {}
         drafts = rules.for_columns(config, self._seen.relations, self._sample, sampled).drafts
         for draft in drafts:
-            step, drift = self._steps[draft.name], self._drifts[draft.name]
+            # A new column may point at a table that has not changed, which then gains a tie.
+            step = self._steps.setdefault(draft.name, Step([]))
+            if accepted and draft.ties:
+                step.changes = step.changes or [ties.LACKS]
+                step.edits += ties.edit_words(draft)
+            if not draft.columns:
+                continue
+            drift = self._drifts[draft.name]
             step.proposed += [rules.worded(*each) for each in draft.columns.items()]
             if accepted:
                 step.edits.append(f"add {', '.join(draft.columns)}")
@@ -142,6 +151,22 @@ class Planner:
                 else f"{self._read_only()} give each new column a rule."
             )
         return self._parsed(with_drafts(text, drafts)) if accepted and drafts else (text, config)
+
+    def _add_ties(self, plan: Plan) -> None:
+        """Nothing has drifted for want of them, and it takes a person to say whose a row is."""
+        if self._wishes.unattended:
+            return
+        fit = [name for name, drift in self._drifts.items() if not drift.cures]
+        drafts = ties.missing_ties(plan.config, self._seen.relations, fit)
+        if not (drafts and self._wishes.accept and self._file.is_writable):
+            plan.advice = ties.advice(drafts)
+            return
+        plan.text, plan.config = self._parsed(with_drafts(plan.text, drafts))
+        for draft in drafts:
+            step = self._steps[draft.name]
+            step.changes.append(ties.LACKS)
+            step.edits += ties.edit_words(draft)
+            step.notes.append(ties.EARLIER)
 
     def _choose_actions(self, config: Config) -> None:
         secret = fingerprint(pseudonymizer(config.secret()))
@@ -240,6 +265,7 @@ class Planner:
             step, draft = Step([NEW_TABLE]), drafts.get(source)
             ignore = f'ignore = ["{".".join(source)}"] under [sync] leaves it out for good.'
             step.proposed = [rules.worded(*each) for each in draft.columns.items()] if draft else []
+            step.notes = [f"Tie: {toml_value(tie)}" for tie in draft.ties] if draft else []
             if refusal := made.refused.get(source) or (draft and self._taken(draft.name, draft.settings)):
                 step.waits.append(f"It cannot be copied: {refusal} Else, {ignore}")
             elif not self._file.is_writable:

@@ -3,11 +3,15 @@
 from collections.abc import Collection
 
 from pipeline.config.settings import Config
+from pipeline.rows.suppression import identifies
 from pipeline.source.catalog import Relation
 from pipeline.source.connector_settings import SourceTable
 from pipeline.tools.init.draft import TableDraft
 from pipeline.tools.init.links import possible_ties
 from pipeline.tools.init.writing import toml_value
+
+LACKS = "it lacks a tie"
+EARLIER = "For those forgotten before now, run `brew-cdc forget --export FILE`, and then --import FILE."
 
 
 def missing_ties(
@@ -29,13 +33,17 @@ def missing_ties(
         ]
         if (
             (link.guessed or parted or "references" in tie)
-            and all(end and end.rule.is_distinct() for end in ends)
+            and all(end and identifies(end.rule) for end in ends)
             and not set(pointer) & set(pointing.not_tied)
             and not link.is_in(own, parent, other.key)
             and own.envelope != "outbox"
         ):
             drafts.setdefault(name, TableDraft(name, relations[link.table])).ties.append(tie)
     return list(drafts.values())
+
+
+def edit_words(draft: TableDraft) -> list[str]:
+    return [f"add the tie {toml_value(tie)}" for tie in draft.ties]
 
 
 def advice(drafts: list[TableDraft]) -> list[str]:

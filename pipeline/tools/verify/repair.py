@@ -2,8 +2,10 @@
 
 import pyarrow as pa
 
+from pipeline.clickhouse.erasure.learning import release
 from pipeline.clickhouse.failures import Stale
 from pipeline.clickhouse.store import store
+from pipeline.rows import reused_names
 from pipeline.rows.arrow import VERSION, row_schema, rows_of
 from pipeline.rows.result import VersionedRows
 from pipeline.tools.verify.comparison import Comparison
@@ -13,6 +15,9 @@ _ATTEMPTS = 10
 
 def repair(comparison: Comparison) -> None:
     """Each version was read before its row is: a change that this reading misses has a higher one."""
+    target = comparison.target
+    for column in target.layout.lineage.reused:
+        raise reused_names.halt(target.layout.table, column)
     left, attempts = comparison.suspects.count("confirmed"), 0
     while True:
         try:
@@ -47,6 +52,7 @@ def _write_all(comparison: Comparison) -> None:
         suspects.mark_written(
             key for key, _ in page.unusable if key
         )  # nothing can be, and it is no extra row
+        release(comparison.target, page.sightings)
         comparison.progress("repairing", done := done + page.read, total)
     stored = comparison.stored
     for keys in suspects.keys("confirmed", stored.range_rows, "stored IS NOT NULL"):

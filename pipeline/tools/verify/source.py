@@ -16,6 +16,7 @@ from pipeline.events.names import match_columns
 from pipeline.privacy.rules import BaseRule, Drop, Json, Keep
 from pipeline.rows.arrow import tuples
 from pipeline.rows.evolution import Shape
+from pipeline.rows.forgotten import Sighting
 from pipeline.rows.layout import rule_of
 from pipeline.rows.plan import Plan, Policy
 from pipeline.tools.verify.digests import Digests, Key
@@ -69,6 +70,7 @@ class Page:
     read: int
     forgotten: int
     unusable: list[tuple[Key | None, Unusable]]  # None where it is the key that cannot be used
+    sightings: list[Sighting]
 
 
 class SourceTable:
@@ -218,6 +220,7 @@ class SourceTable:
             len(records),
             len(outcome.forgotten),
             list(zip(keys, outcome.failures.values(), strict=True)),
+            outcome.sightings,
         )
 
     def _stored_keys(self, records: list[Record], selected: Plan) -> list[Key | None]:

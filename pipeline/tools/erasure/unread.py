@@ -1,0 +1,94 @@
+"""A table that is filled from a snapshot skips what came before. A forgotten row may have changed its key there."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from confluent_kafka import Message
+
+from pipeline.clickhouse import catalog, ledger, suppressed, tables
+from pipeline.clickhouse.erasure.erase import restart_rebuilds
+from pipeline.clickhouse.erasure.learning import before_storing
+from pipeline.clickhouse.target import Target
+from pipeline.errors import Unavailable
+from pipeline.events.changes import ChangeReader
+from pipeline.events.envelope import Schema
+from pipeline.events.partition import Partition
+from pipeline.kafka.reader import Reader
+from pipeline.rows.evolution import Shape
+from pipeline.rows.forgotten import Known, Move
+from pipeline.rows.moves import moves, with_key_change
+from pipeline.rows.plan import Plan
+from pipeline.rows.result import VersionedRows
+from pipeline.worker.connections import Connections
+
+
+def follow_unread_key_changes(connections: Connections, shadow: Target) -> None:
+    """Those that no worker has read. If the list learns from them, the rebuild starts over."""
+    config, server, layout = connections.config, connections.server, shadow.layout
+    if not (layout.from_snapshot and shadow.id and any(check.by == "key" for check in shadow.policy.checks)):
+        return
+    table, epochs = config.tables[layout.table], ledger.epochs(server, layout.table)
+    reader = ChangeReader(
+        table,
+        connections.writers,
+        config.limits.event_bytes,
+        wrapped=layout.wrapped,
+        unwrapped=layout.unwrapped,
+    )
+    found: list[Move] = []
+    for partition, messages in _key_changes(connections, _unread(connections, shadow)):
+        changes = reader.read(messages).changes
+        for change in changes:
+            change.epoch = epochs.get(partition.by_id, 0)
+        found += moves(changes, messages, reader, partial(_key_of, shadow), partition.siblings)
+    before = suppressed.tag_lists(server, [layout.table], {})
+    before_storing(shadow, [VersionedRows(moves=found)])
+    if found and suppressed.tag_lists(server, [layout.table], before) != before:
+        restart_rebuilds(server, [layout.table])  # it has left out whoever took the old key
+
+
+def _unread(connections: Connections, shadow: Target) -> dict[Partition, range]:
+    server, name = connections.server, shadow.layout.table
+    live = catalog.load(server, name).live
+    identity = tables.identity(server, live) if live else ""
+    progress = ledger.Ledger(server, connections.config.kafka.group, name, identity).progress()
+    unread = {}
+    for partition in connections.partitions_of(name):
+        known = progress.get(partition.by_id)
+        read = known.furthest + 1 if known else live.starts.get(partition.in_catalog, 0) if live else 0
+        start = max(read, connections.cluster.offsets(partition).start)
+        if offsets := range(start, shadow.layout.starts.get(partition.in_catalog, 0)):
+            unread[partition] = offsets
+    return unread
+
+
+def _key_changes(
+    connections: Connections, unread: dict[Partition, range]
+) -> Iterator[tuple[Partition, list[Message]]]:
+    if not unread:
+        return
+    with closing(Reader(connections.config.kafka)) as reader:
+        reader.start({partition: offsets.start for partition, offsets in unread.items()})
+        while unread:
+            for run in reader.read(0.1):
+                if run.lost:
+                    raise Unavailable(
+                        f"Kafka cannot give the next record of {run.partition.topic}. Run this again."
+                    )
+                if (offsets := unread.get(run.partition)) is None:
+                    continue
+                yield (
+                    run.partition,
+                    with_key_change([each for each in run.messages if each.offset() in offsets]),
+                )
+                if run.next_offset >= offsets.stop or run.at_end:
+                    del unread[run.partition]
+                    reader.stop([run.partition])
+
+
+def _key_of(target: Target, row: dict[str, Any], schema: Schema | None) -> Known | None:
+    table = target.config.tables[target.layout.table]
+    plan = Plan(Shape(table, tuple(row), schema, delete=True), target.policy)
+    return plan.screen.known(table.key, row.__getitem__)
