@@ -101,11 +101,11 @@ def check_fit(server: Server, stored: Layout, layout: Layout) -> None:
         if not present or name.endswith(tables.MOVED):
             continue
         in_history = name.endswith(tables.HISTORY)
-        rows = f"SELECT * FROM {server.table(name)} FINAL"
+        rows = f"SELECT * FROM {server.table(name)}"
         # A delete marker has only its key, which must not pass for another.
         keys = [each for each in tests if each[0].physical in layout.key]
         others = [each for each in tests if each not in keys]
-        live = f"{rows} WHERE _deleted = 0" if in_history else views.live_rows(server, layout)
+        live = f"{rows} FINAL WHERE _deleted = 0" if in_history else views.live_rows(server, layout)
         for chosen, query in ((keys, rows), (others, live)):
             counts = ", ".join(f"countIf({test})" for _, _, test in chosen)
             source = _as_laid_out(layout, query, present)
