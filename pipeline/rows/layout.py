@@ -140,7 +140,8 @@ def configured(layout: Layout, table: TableSettings, secret: str) -> Layout:
             cause = f"Column {name!r} was stored under the rule {column.rule}, and now has {rule}."
             raise Halt("rules-changed", cause, rebuild)
         if column.secret not in ("", secret):
-            raise Halt("secret-changed", f"Column {name!r} was stored under another secret.", rebuild)
+            cure = f"{rebuild} `brew-cdc rebuild --all` does every table at once."
+            raise Halt("secret-changed", f"Column {name!r} was stored under another secret.", cure)
         layout = layout.with_column(replace(column, name=name))
     for name, settings in table.columns.items():
         if settings.type and not isinstance(settings.rule, Drop):

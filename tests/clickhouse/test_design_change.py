@@ -1,5 +1,8 @@
 """How a design gets into the catalog, and what keeps it out. No Kafka: rows are stored in this process."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from pipeline.clickhouse import catalog, design_check
@@ -12,8 +15,10 @@ from pipeline.errors import Fatal, Halt
 from pipeline.rows.design import Design
 from pipeline.tools.check.design import check_design, check_downstream
 from tests.support.events import SECRET, event, kept
+from tests.support.site import eventually
 from tests.support.transforming import Table
 
+ROOT = Path(__file__).parents[2]
 COLUMNS = kept(id="int", total="numeric", note="text", at="timestamptz")
 PRIVATE = "private-note"
 
@@ -182,3 +187,29 @@ def test_check_warns_of_a_materialized_view_that_gets_no_change(filled):
     )
     found = [each.message.split()[3] for each in check_downstream(server, filled.config())]
     assert found == ["designs.nested", "designs.plain"]
+
+
+def test_the_manuals_refreshable_view_follows_changes_and_an_ordinary_one_stays_empty(copies):
+    copy, page = copies("followed"), (ROOT / "docs/downstream.md").read_text()
+    server, config = copy.server, copy.config()
+    statement, model = re.findall(r"(?s)```sql\n(.*?)```", page)
+    assert model == (ROOT / "deploy/dbt/models/customer_statuses.sql").read_text()
+    for old, new in {
+        "marts.customers_by_status": "designs.sums",
+        "brew.customers": "designs.followed",
+        "status": "note",
+    }.items():
+        statement = statement.replace(old, new)
+    copy.open(config)
+    server.execute(statement)
+    server.execute(statement.replace("sums", "ordinary").replace("REFRESH EVERY 1 MINUTE", ""))
+    changes = [
+        *(event("c", row(id, note="a")) for id in (1, 2, 3)),
+        event("u", row(1, note="b")),
+        event("d", row(2)),
+    ]
+    copy.store(changes, config)
+    server.execute("SYSTEM REFRESH VIEW designs.sums")
+    counts = [{"note": "a", "customers": 1}, {"note": "b", "customers": 1}]
+    eventually(lambda: server.query("SELECT * FROM designs.sums ORDER BY note"), counts)
+    assert server.value("SELECT count() FROM designs.ordinary") == 0
