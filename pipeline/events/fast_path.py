@@ -7,7 +7,7 @@ other record: it sets that aside for the slow path's `ChangeReader`.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import compress, count
-from operator import itemgetter, not_
+from operator import attrgetter, itemgetter, not_
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec

@@ -27,7 +27,9 @@ DESIGN = {
 DDL = {
     "same": "ALTER TABLE $t ALTER region SET NOT NULL",
     "renamed": "ALTER TABLE $t RENAME at TO day; ALTER TABLE $t RENAME region TO zone",
-    "swapped": ";".join(f"ALTER TABLE $t RENAME {pair}" for pair in ("kind TO x", "region TO kind", "x TO region")),
+    "swapped": ";".join(
+        f"ALTER TABLE $t RENAME {pair}" for pair in ("kind TO x", "region TO kind", "x TO region")
+    ),
     "dropped": "ALTER TABLE $t DROP kind",
     "dropped_filter": "ALTER TABLE $t DROP region",
     "nullable": "ALTER TABLE $t ALTER total DROP NOT NULL",
