@@ -3,6 +3,7 @@
 import logging
 import time
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,14 +11,25 @@ from pipeline.clickhouse import catalog, conditions, design_check, tables
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal
 from pipeline.config.settings import Config
-from pipeline.errors import Fatal, Halt
+from pipeline.errors import Halt
 from pipeline.privacy.pseudonyms import pseudonymizer
-from pipeline.rows.design import design_of, lacked
+from pipeline.rows.design import BAD_DESIGN, design_of, lacked
 from pipeline.rows.layout import Layout
 
 log = logging.getLogger(__name__)
 
-_REST = 20  # a halted table is opened again and again, so a refusal stands this many times as long as it took
+_REST = 20
+
+
+class _Refusal(NamedTuple):
+    """Workers and `sync --watch` ask again and again, so it stands `_REST` times as long as reading the rows took."""
+
+    subject: tuple[Layout, Layout]
+    until: float
+    halt: tuple[str, str, str]
+
+
+_refusals: dict[str, _Refusal] = {}  # by stored table
 
 
 @dataclass
@@ -26,7 +38,6 @@ class _Memory:
 
     had_its_way: tuple[int, int] | None = None  # the generation and `design_switches` at which it last did
     checked: object = None
-    refusal: tuple[object, float, Halt] | None = None  # of what, and until when
     warnings: set[str] = field(default_factory=set)
 
 
@@ -39,8 +50,19 @@ def wanted(config: Config, stored: Layout | None, layout: Layout) -> Layout:
 def vet(server: Server, stored: Layout | None, layout: Layout) -> None:
     """Raises Halt unless the design can be carried out. It changes nothing."""
     design_check.check_definition(server, layout)
-    if stored:
+    if stored is None:
+        return
+    table, subject, began = server.table(stored.physical), (stored, layout), time.monotonic()
+    if (last := _refusals.pop(table, None)) and last.subject == subject and began < last.until:
+        _refusals[table] = last
+        raise Halt(*last.halt)
+    try:
         design_check.check_rows(server, stored, layout)
+    except Halt as halt:
+        if halt.kind == BAD_DESIGN:
+            until = began + _REST * (time.monotonic() - began)
+            _refusals[table] = _Refusal(subject, until, (halt.kind, halt.cause, halt.cure))
+        raise
 
 
 def admitted(server: Server, config: Config, stored: Layout | None, layout: Layout) -> Layout:
@@ -57,20 +79,11 @@ def admitted(server: Server, config: Config, stored: Layout | None, layout: Layo
         layout, lacking = _with_design_of(stored, layout), lacked(layout, table)
         not_null = tuple(name for name in layout.design.not_null if name not in lacking)
         return layout.with_design(replace(layout.design, not_null=not_null))
-    subject = (_revision(stored) if stored else None, layout.columns, layout.design)
-    if memory.refusal and memory.refusal[0] == subject and time.monotonic() < memory.refusal[1]:
-        raise memory.refusal[2].with_traceback(None)
-    began = time.monotonic()
-    try:
-        if changes:
-            vet(server, stored, layout)
-            layout = _change(server, stored, layout) if stored else layout
-        elif memory.checked != (layout.columns, layout.design):  # its columns may have other types by now
-            (design_check.check_meaning if layout.live else design_check.check_definition)(server, layout)
-    except Halt as halt:
-        if not isinstance(halt, Fatal):
-            memory.refusal = subject, began + _REST * (time.monotonic() - began), halt
-        raise
+    if changes:
+        vet(server, stored, layout)
+        layout = _change(server, stored, layout) if stored else layout
+    elif memory.checked != (layout.columns, layout.design):  # its columns may have other types by now
+        (design_check.check_meaning if layout.live else design_check.check_definition)(server, layout)
     memory.checked = layout.columns, layout.design
     memory.had_its_way = max(_revision(layout), memory.had_its_way or (0, 0))
     for name in lacked(layout, table).values():

@@ -21,6 +21,7 @@ MAX_PARTITIONS = 1000  # ClickHouse's own advice; each is a folder, and is merge
 
 _Answer = TypeVar("_Answer")
 _ERROR_NAME = re.compile(r" (?:answers|with) ([A-Z][A-Z_]{4,})\.")
+_BUSY = re.compile("TIMEOUT|TOO_SLOW|SIMULTANEOUS|CANCELLED|QUOTA|KEEPER|NETWORK")
 _TIME = re.compile(r"(LowCardinality\(|Nullable\()*Date")
 
 
@@ -200,8 +201,9 @@ def _refuse_failing(
 
 
 def _error_name(failure: Problem) -> str:
+    """Empty where the server did not answer, or was only too busy."""
     found = _ERROR_NAME.search(str(failure))
-    return found[1] if found else ""
+    return found[1] if found and not _BUSY.search(found[1]) else ""
 
 
 def _name_type(server: Server, kind: str) -> None:

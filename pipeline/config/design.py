@@ -33,6 +33,8 @@ def _texts(given: Any) -> tuple[str, ...]:
 
 
 Expression = Annotated[str, AfterValidator(expressions.one_expression)]
+# Empty, as "${VAR:-}" gives, it is none.
+OptionalExpression = Annotated[str, AfterValidator(lambda text: text and expressions.one_expression(text))]
 Expressions = Annotated[
     tuple[Expression, ...], BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
 ]

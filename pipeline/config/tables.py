@@ -16,7 +16,7 @@ from pydantic import (
 )
 
 from pipeline.common.section import Lower, Names, Section, flattened
-from pipeline.config.design import Expression, Expressions, Indexes, Where, check_design
+from pipeline.config.design import Expressions, Indexes, OptionalExpression, Where, check_design
 from pipeline.config.ties import Tie as Tie
 from pipeline.privacy.rules import BaseRule, Custom, Drop, Json, Rule
 from pipeline.types import declared
@@ -107,8 +107,8 @@ class TableSettings(Section):
     was: Names = ()  # its earlier names in the config, under which people may have been forgotten
     columns: dict[str, ColumnSettings]
     order_by: Expressions = ()
-    partition_by: Expression = ""
-    ttl: Expression = ""
+    partition_by: OptionalExpression = ""
+    ttl: OptionalExpression = ""
     indexes: Indexes = {}
     where: Where = {}
     synced_at: bool = False

@@ -106,8 +106,12 @@ def _as_stored(
     rule, column = table.columns[name].rule, layout.column(name)
     if column is None or (rule.uses_secret() and pseudonym is None):
         return layout.design.where.get(name, ())
-    stored = rule.function(column.source_type, pseudonym or str)
-    return tuple(sorted({_text(stored(read_text(text, column.source_type))) for text in texts}))
+    source = column.source_type
+    if source.family == "numeric" and not (source.decimal or table.columns[name].clickhouse_type):
+        cause = "events have widened the column to a numeric with no digits, in which 1.5 is not 1.50"
+        raise bad_design(layout.table, f"where.{name}", cause, "Give it a clickhouse_type.")
+    stored = rule.function(source, pseudonym or str)
+    return tuple(sorted({_text(stored(read_text(text, source))) for text in texts}))
 
 
 def _text(value: Any) -> str:

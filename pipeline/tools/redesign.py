@@ -111,5 +111,5 @@ def _only_design_differs(server: Server, live: Layout, layout: Layout) -> bool:
 
 def _let_in(server: Server, layout: Layout) -> list[DeadLetter]:
     nullable = {column.name for column in layout.columns if column.physical not in layout.design.not_null}
-    letters = dead_letters.load(server, layout)
+    letters = dead_letters.load(server, layout) if layout.design_switches else []
     return [letter for letter in letters if letter.reason == "null_value" and letter.column in nullable]

@@ -88,6 +88,13 @@ def test_a_design_waits_for_the_types_that_events_will_show():
         laid_out(settings, typed(waiting, "c", Keep(), "", parse_type("text"), ""))
 
 
+def test_where_halts_once_its_numbers_are_stored_as_text():
+    settings = table({"c": {"type": "numeric(5,2)", "rule": "keep"}}, where={"c": 1.5}, ttl="")
+    widened = typed(laid_out(settings), "c", Keep(), "", parse_type("numeric"), "")
+    with pytest.raises(Halt, match=r"where\.c: events have widened"):
+        laid_out(settings, widened)
+
+
 def test_where_on_a_pseudonymised_column_keeps_only_pseudonyms():
     settings = table(where={"mail": " Ada@Example.com"})
     layout = laid_out(settings)
