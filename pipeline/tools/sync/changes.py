@@ -46,6 +46,7 @@ class Drift:
     key: tuple[str, ...] = ()  # if it is another than the config's
     gone: bool = False
     unsent: bool = False  # some changes do not reach Kafka now
+    ahead: bool = False  # its stored lsns would beat new changes, so equal rows prove nothing
 
     def note(self, words: str, mend: Mend = Mend.NOTHING, cure: str = "") -> None:
         self.words.append(words)
@@ -55,4 +56,4 @@ class Drift:
     @property
     def config_fits(self) -> bool:
         """Only then may the baseline move on, since it alone tells which rule belongs to which column."""
-        return not (self.edit or self.cures or self.unfit or self.inherited or self.key)
+        return not (self.edit or self.cures or self.unfit or self.inherited or self.key or self.ahead)
