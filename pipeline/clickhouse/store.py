@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.clickhouse import ledger, tables
+from pipeline.clickhouse import ledger, overtaking, shared_keys, tables
 from pipeline.clickhouse.erasure import learning
 from pipeline.clickhouse.failures import LongAnswer
 from pipeline.clickhouse.settle import Settler
@@ -60,7 +60,8 @@ def store(
     if any(map(len, parts)):
         read = pa.concat_tables(parts)
         unsettled: set[Key] = set()
-        if late := _late(target, read):
+        shared_keys.watch(target, batch, fence)
+        for late in filter(None, (_late(target, read), overtaking.overtaken(target, read))):
             insert(toast.late_entries(late, layout), tables.MOVED)
             unsettled.update(tuples(late, layout.key))
         for changes, moved, keys in _filled(target, read, cuts, _FILLING_BYTES):
@@ -77,6 +78,7 @@ def store(
                 0,
             )
             unknown = Settler(target, insert, since, _FILLING_BYTES / cuts).settle(unsettled)
+        overtaking.audit(target, read)
         ops |= {op: count for op, count in count_ops(read).items() if op != NEW_KEY}
     else:
         server.query(f"SELECT throwIf(NOT ({fence}))")

@@ -135,11 +135,23 @@ class Target:
         )
         return self.read(self._select(suffix, f"{self.among_given()} {order}", values=False), keys)
 
+    def filled_since(self, keys: pa.Table, since: Record) -> pa.Table:
+        """Without values: these keys' changes that lacked one, and their moves away, from that version on."""
+        recent = f"{self.among_given()} AND _version >= {_version((*since, 0))}"
+        suffix = tables.HISTORY if self.layout.history else ""
+        filled = self._select(suffix, f"{recent} AND {ORIGINS} != ''", values=False)
+        left = self._select(tables.MOVED, f"{recent} AND _op = {literal(LEFT)}", values=False)
+        own = f"{identifiers([*self.layout.key, *VERSION])}, _op, {ORIGINS}"
+        return self.read(f"SELECT {own} FROM ({filled}) UNION ALL SELECT {own} FROM ({left})", keys)
+
     def fetch(self, rows: pa.Table, suffix: str, most_bytes: float) -> pa.Table:
         """With values: those of these rows that have not been replaced. May raise LongAnswer."""
         versions = ", ".join(map(_version, set(tuples(rows, VERSION))))
         chosen = self._select(suffix, f"{self.among_given()} AND _version IN ({versions})")
         return self.read(f"{chosen} {_at_most(most_bytes)}", rows)
+
+    def track_origins(self) -> None:
+        _ = self._tracks_origins
 
     @cached_property
     def _tracks_origins(self) -> bool:
@@ -147,7 +159,7 @@ class Target:
         return True
 
     def _select(self, suffix: str, condition: str, *, values: bool = True) -> str:
-        _ = self._tracks_origins
+        self.track_origins()
         own = f"{_UNPACKED}, _lsn, _deleted, _unknown, {ORIGINS}, {_READ_BACK[suffix]}"
         return (
             f"SELECT {self._as_sent(self._transport_types() if values else self.layout.key)}, {own} FROM "
@@ -161,6 +173,9 @@ class Target:
     def selection(self) -> str:
         """What `read` expects a query to select, from a subquery named _row."""
         return f"{self._as_sent(self._transport_types())}, {_UNPACKED}, _lsn, _deleted"
+
+    def version_selection(self) -> str:
+        return _UNPACKED
 
     def key_selection(self) -> str:
         """Like `selection`, for the key alone."""

@@ -41,6 +41,11 @@ class FastPath:
         records = self._reader.read(messages, self.plan.shape.needed)
         if not records.ordinary:
             raise NeedsSlowPath
+        # With no schema, fields are read in any order. But a new order may mean that a name has changed hands.
+        if records.upserts and not self.plan.shape.schema:
+            last = self._whole(messages, records.upserts.offsets[-1])
+            if any(tuple(change.row) != self.plan.shape.fields for change in last):
+                raise NeedsSlowPath
         return records
 
     def add_rows(self, records: Sorted, partition: Partition, result: Result) -> None:
@@ -59,7 +64,9 @@ class FastPath:
 
     def last_change(self, messages: Sequence[Message], records: Sorted) -> list[Change]:
         """The last of the ordinary ones, read whole."""
-        offset = max(changes.offsets[-1] for changes in records.ordinary)
+        return self._whole(messages, max(changes.offsets[-1] for changes in records.ordinary))
+
+    def _whole(self, messages: Sequence[Message], offset: int) -> list[Change]:
         place = bisect_left(messages, offset, key=lambda message: message.offset() or 0)
         return self._slow_reader.read([messages[place]]).changes
 

@@ -28,9 +28,11 @@ from pipeline.rows.fit import Misfit, was_replaced
 from pipeline.rows.forgotten import Known
 from pipeline.rows.layout import Layout, incompatible
 from pipeline.rows.moves import moves, with_key_change
+from pipeline.rows.origins import with_overtaking
 from pipeline.rows.plan import Outcome, Plan, Policy
 from pipeline.rows.result import Result
-from pipeline.rows.sources import with_sources
+from pipeline.rows.reused_names import is_settled
+from pipeline.rows.sources import sources_of, with_sources
 
 # Postgres allows 1,600 columns with names of 63 bytes; Oracle's names may be longer.
 MAX_COLUMNS, MAX_NAME_LENGTH = 1600, 128
@@ -119,12 +121,14 @@ class Transformer:
             self._add_rows(plan, changes, partition, result)
             if plan.new_ends:
                 layout = replace(layout, infinite_ends=plan.new_ends | layout.infinite_ends)
+        layout = with_overtaking(layout, result.rows, partition.siblings)
         if layout != self._policy.layout:
             raise Evolved(layout)
         if self._follows_keys:  # also past a load, which has the row under its new key
             result.moves += moves(
                 events.changes, records.others, self._reader, self._key_of, partition.siblings
             )
+        result.sources = sources_of(layout, result.rows, messages, self._reader)
         lasts = [*events.changes[-1:], *(fast.last_change(messages, records) if fast else ())]
         result.latest = max(lasts, key=attrgetter("offset")).microseconds if lasts else 0
         if len(records.others) > len(records.upserts):
@@ -231,9 +235,18 @@ class Transformer:
     def _plan(self, key: ShapeKey) -> Plan:
         plan = self._plans.get(key) or Plan(self._shape(key), self._policy)
         # A column that has only been NULL may have no type yet, and is looked at again.
-        if len(plan.columns) == len(plan.shape.stored) and len(self._plans) < _MAX_PLANS:
+        typed = len(plan.columns) == len(plan.shape.stored)
+        if (
+            key not in self._plans
+            and typed
+            and len(self._plans) < _MAX_PLANS
+            and self._is_settled(plan.shape)
+        ):
             self._plans[key] = plan
         return plan
+
+    def _is_settled(self, shape: Shape) -> bool:
+        return shape.delete or is_settled(self._policy.layout, self._table, shape.fields)
 
     def _add_rows(self, plan: Plan, changes: list[Change], partition: Partition, result: Result) -> None:
         rows, outcome = plan.rows(changes, partition.number)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pipeline.clickhouse import catalog, conditions, dead_letters, freshness, ledger
+from pipeline.clickhouse import catalog, conditions, dead_letters, freshness, ledger, overtaking
 from pipeline.clickhouse.conditions import WHOLE_TABLE, Condition
 from pipeline.clickhouse.failures import Stale
 from pipeline.clickhouse.ledger import Ledger
@@ -61,6 +61,7 @@ class TableTask:
             )
             dead_letters.add(server, batch.dead)
             vouched = freshness.note_batch(server, layout, results, checkpoints)
+            overtaking.before_replay(self.target, results, batch.mended)
             written = store(self.target, results.values(), self.fence(checkpoints), cuts)
             dead_letters.remove(server, layout, batch.mended)
             self._note_repeated_snapshot(batch)
