@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 import psycopg
@@ -16,6 +17,7 @@ from pipeline.types.postgres import PgType, parse_type
 
 SAMPLE_ROWS = 500
 _SAMPLE_BYTES = 4 * 2**20  # of a larger table, pages from all over it are read that add up to this
+_EXTREMES_BYTES = 32 * 2**20  # the same, in search of the values that no Decimal holds
 
 # By pg_type.typname. Debezium leaves other types out of its events, or streams them as null.
 _SENT_IN_ARRAYS = re.compile(
@@ -135,7 +137,8 @@ _UNIQUE = f"""
     ORDER BY indisprimary DESC, indisreplident DESC, indnkeyatts, relname
 """
 _FOREIGN_KEYS = f"""
-    SELECT conrelid, {_names("conrelid", "conkey")}, confrelid, {_names("confrelid", "confkey")},
+    SELECT coalesce(pg_partition_root(conrelid)::oid, conrelid), {_names("conrelid", "conkey")},
+           coalesce(pg_partition_root(confrelid)::oid, confrelid), {_names("confrelid", "confkey")},
            confdeltype IN ('n', 'd')
     FROM pg_constraint WHERE contype = 'f' AND conparentid = 0 ORDER BY conkey, conname
 """
@@ -199,7 +202,8 @@ def relations(postgres: psycopg.Connection, role: str = "") -> dict[SourceTable,
     for oid, columns, parent, parent_columns, outlives in postgres.execute(_FOREIGN_KEYS):
         if oid in found and parent in found:
             reference = ForeignKey(tuple(columns), found[parent].source, tuple(parent_columns), outlives)
-            found[oid].foreign_keys.append(reference)
+            if reference not in found[oid].foreign_keys:  # each partition may declare it
+                found[oid].foreign_keys.append(reference)
     for oid, schema, name, foreign, logged, size, identity in postgres.execute(_STORED):
         if oid in found and foreign:
             found[oid].foreign.append((schema, name))
@@ -234,19 +238,49 @@ def sample(postgres: psycopg.Connection, relation: Relation, name: str) -> list[
     kind = relation.columns[name].type
     if not relation.readable or kind is None or kind.family not in ("text", "json", "integer", "numeric"):
         return []
-    column = sql.Identifier(name)
-    share = min(100.0, 100 * _SAMPLE_BYTES / max(relation.size, 1))
-    # The inner LIMIT bounds the work on a table that was never analyzed, whose size is not known.
     query = sql.SQL("""
-        SELECT left(to_json(value)::text, 100000) FROM (
-            SELECT value FROM (
-                SELECT {column} AS value, ctid AS place FROM {table} TABLESAMPLE SYSTEM ({share}) REPEATABLE (0)
-                WHERE {column} IS NOT NULL LIMIT 100000
-            ) AS pages ORDER BY md5(place::text) LIMIT {rows}
-        ) AS picked
-    """).format(column=column, table=sql.Identifier(*relation.source), share=share, rows=SAMPLE_ROWS)
-    values = [parsed(text) for (text,) in postgres.execute(query)]
+        SELECT left(to_json(value)::text, 100000)
+        FROM (SELECT value FROM {pages} ORDER BY md5(place::text) LIMIT {rows}) AS picked
+    """).format(pages=_pages(relation, name, _SAMPLE_BYTES), rows=SAMPLE_ROWS)
+    texts = [text for (text,) in postgres.execute(query)]
+    if kind.name != "numeric":
+        values = list(map(parsed, texts))
+    else:
+        if not kind.array:
+            size = _EXTREMES_BYTES if kind.precision is None else _SAMPLE_BYTES
+            texts += _extremes(postgres, _pages(relation, name, size))
+        values = list(map(_exact, texts))
     return elements(values) if kind.array else values
+
+
+def _pages(relation: Relation, name: str, size: int) -> sql.Composed:
+    # The LIMIT bounds the work on a table that was never analyzed, whose size is not known.
+    return sql.SQL("""(
+        SELECT {column} AS value, ctid AS place FROM {table} TABLESAMPLE SYSTEM ({share}) REPEATABLE (0)
+        WHERE {column} IS NOT NULL LIMIT {most}
+    ) AS pages""").format(
+        column=sql.Identifier(name),
+        table=sql.Identifier(*relation.source),
+        share=min(100.0, 100 * size / max(relation.size, 1)),
+        most=size // 32,
+    )
+
+
+def _extremes(postgres: psycopg.Connection, pages: sql.Composed) -> list[str]:
+    """The lowest and the highest number, which is NaN if there is one, and the one with the most decimals."""
+    query = sql.SQL("""
+        SELECT to_json(min(value))::text, to_json(max(value))::text,
+               to_json((max(ARRAY[length(rtrim(split_part(value::text, '.', 2), '0')), value]))[2])::text
+        FROM {pages}
+    """).format(pages=pages)
+    return [text for text in postgres.execute(query).fetchone() or () if text is not None]
+
+
+def _exact(text: str) -> Any:
+    try:
+        return json.loads(text, parse_float=Decimal, parse_int=Decimal)
+    except ValueError:  # cut short
+        return text
 
 
 def parsed(text: str) -> Any:

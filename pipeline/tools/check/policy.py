@@ -18,6 +18,9 @@ from pipeline.source.connection import has_dsn
 from pipeline.source.connector_settings import SourceTable
 from pipeline.tools.check.findings import Finding, Findings, ok, problem, skipped, warning
 from pipeline.tools.init import links, personal, renames
+from pipeline.tools.init.hints import Hint
+from pipeline.tools.init.subject import Subject
+from pipeline.tools.init.subjects import subjects
 from pipeline.types.postgres import PgType
 
 
@@ -59,6 +62,7 @@ def check_policy(config: Config) -> Findings:
         return
     with catalog.read_only(config.dsn()) as postgres:
         relations = catalog.relations(postgres)
+        about = subjects(relations)
         copied: dict[SourceTable, _Copied] = {}
         for name, table in config.tables.items():
             source = table.source_table(name)
@@ -71,7 +75,7 @@ def check_policy(config: Config) -> Findings:
             if table.envelope != "outbox":  # whose columns are the router's, not the table's
                 yield from _columns(each)
                 yield from _key(config, each)
-            yield from _kept(postgres, each)
+            yield from _kept(postgres, each, about[source])
         for each in copied.values():
             yield from _foreign_keys(each, copied)
     columns = sum(len(each.relation.columns) for each in copied.values())
@@ -147,7 +151,7 @@ def _key(config: Config, copied: _Copied) -> Findings:
         )
 
 
-def _kept(postgres: psycopg.Connection, copied: _Copied) -> Findings:
+def _kept(postgres: psycopg.Connection, copied: _Copied, subject: Subject) -> Findings:
     _, _, relation, listed = copied
     if not relation.readable:
         fix = "Grant it SELECT on the table."
@@ -161,16 +165,16 @@ def _kept(postgres: psycopg.Connection, copied: _Copied) -> Findings:
             values = list(map(catalog.parsed, values))
         in_json = isinstance(rule, Json) or column.type.family == "json"
         hints = (
-            _in_documents(rule, own, values)
+            _in_documents(rule, column.name, values, subject)
             if in_json
-            else [("", personal.hint(own, column.type.family, values))]
+            else [("", personal.hint(column.name, column.type.family, values, subject))]
         )
         for path, hint in hints:
             if hint:
                 yield _looks_personal(copied, own, path, hint)
 
 
-def _looks_personal(copied: _Copied, own: str, path: str, hint: personal.Hint) -> Finding:
+def _looks_personal(copied: _Copied, own: str, path: str, hint: Hint) -> Finding:
     """A column's `reason` says that someone has decided to keep it."""
     subject, settings = f"{copied.name}.{own}", copied.table.columns.get(own)
     message = f"{subject}{path} is kept, and {hint.evidence}."
@@ -183,19 +187,13 @@ def _looks_personal(copied: _Copied, own: str, path: str, hint: personal.Hint) -
 
 
 def _in_documents(
-    rule: BaseRule, name: str, documents: Sequence[Any]
-) -> Iterator[tuple[str, personal.Hint | None]]:
+    rule: BaseRule, name: str, documents: Sequence[Any], subject: Subject
+) -> Iterator[tuple[str, Hint | None]]:
+    kept: list[tuple[str, ...]] = [()]
     if isinstance(rule, Json):
         kept = [tuple(path.split(".")) for path, inner in rule.paths.items() if isinstance(inner, Keep)]
-    else:
-        kept = [()]
-        yield "", personal.hint(name, "json", [])
     for start in kept:
-        for path, values in list(personal.json_fields(personal.json_at(documents, start), start)) or [
-            (start, [])
-        ]:
-            family = personal.json_family(values) if values else "json"
-            hint = personal.hint(path[-1] if path else name, family, values) if path or values else None
+        for path, hint in personal.hints_inside(name, documents, subject, start):
             yield f", at {'.'.join(path)}," if path else "", hint
 
 
@@ -217,7 +215,9 @@ def _foreign_keys(child: _Copied, copied: dict[SourceTable, _Copied]) -> Finding
                     subject,
                 )
         key = tuple(field for own in parent.table.key for field, name in parent.listed.items() if name == own)
-        if links.tie_objection(child.relation, reference, key):
+        shared = any(tie.shared and tie.table == child.name for tie in parent.table.ties)
+        declined = set(reference.columns) & set(child.table.not_tied)
+        if shared or declined or links.tie_objection(child.relation, reference, key):
             continue
         columns = [child.listed.get(column, column) for column in links.tie_columns(reference, key)]
         if not any(tie.table == parent.name and list(tie.columns) == columns for tie in child.table.ties):

@@ -11,21 +11,24 @@ from pydantic import ValidationError
 from pipeline.config.settings import Config
 from pipeline.config.tables import NO_KEY, TableSettings
 from pipeline.errors import BadUsage
-from pipeline.events.names import match_columns
-from pipeline.privacy.rules import Hash
+from pipeline.events.names import adjusted, match_columns
+from pipeline.privacy.rules import Drop, Hash
 from pipeline.source import identity, keys
 from pipeline.source.catalog import Relation, SourceColumn
 from pipeline.source.connector_settings import SourceTable, plain_topic
-from pipeline.tools.init import links
+from pipeline.tools.init import design, links
 from pipeline.tools.init.links import End
 from pipeline.tools.init.personal import words
 from pipeline.tools.init.proposals import DROP, HASH, KEEP, Proposal, distinct, propose
+from pipeline.tools.init.subjects import subjects
 
 # As the router delivers them, whatever their types in Postgres.
 OUTBOX_TYPES = dict.fromkeys(("id", "aggregate_type", "aggregate_id", "type"), "text") | {
     "payload": "jsonb",
     "created_at": "timestamptz",
 }
+
+NAME_ADJUSTMENT = "field.name.adjustment.mode"
 
 Sampler = Callable[[Relation, str], Sequence[Any]]
 
@@ -38,6 +41,7 @@ class TableDraft:
     columns: dict[str, Proposal] = field(default_factory=dict)
     ties: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    added_settings: dict[str, Any] = field(default_factory=dict)  # for a table that the config has
 
     def summary(self) -> str:
         rules = Counter(proposal.rule["rule"] for proposal in self.columns.values())
@@ -58,10 +62,13 @@ class Drafter:
         self._relations = relations
         self._sample = sample
         self._linked = links.linked_columns(relations.values())
+        self._links = links.possible_ties(relations)
         self._tables = dict(config.tables)
         self._names = {table.source_table(name): name for name, table in config.tables.items()}
         self._drafts: dict[SourceTable, TableDraft] = {}
+        self._subjects = subjects(relations)
         self._proposals: dict[End, Proposal] = {}
+        self._fits: dict[End, design.Fit] = {}
 
     def add(self, relation: Relation, topic: str = "", held_back: Collection[str] = ()) -> None:
         """Raises BadUsage, with the way out, for a table that cannot be copied. `held_back` get no rule."""
@@ -74,7 +81,20 @@ class Drafter:
         else:
             draft = self._new_table(relation, topic)
             missing = [c for c in relation.columns if c in OUTBOX_TYPES or not is_outbox(relation)]
-        draft.columns = {column: self._agreed((relation.source, column)) for column in missing}
+        draft.columns = {column: self._typed(draft, column) for column in missing}
+        if draft.settings and (
+            order := design.order_by(draft.relation, draft.columns, self._subjects[relation.source])
+        ):
+            draft.settings["order_by"] = order
+        telling = self._subjects[relation.source].telling
+        # `forget` could not follow a tie by a column that is dropped.
+        if untied := [name for name, each in draft.columns.items() if name in telling and each.rule == DROP]:
+            (draft.settings or draft.added_settings)["not_tied"] = [
+                *self._tables[draft.name].not_tied,
+                *untied,
+            ]
+        if mode := self._name_adjustment(draft, from_events=bool(topic)):
+            (draft.settings or draft.added_settings)[NAME_ADJUSTMENT] = mode
         self._drafts.setdefault(relation.source, draft)
 
     def proposal(self, relation: Relation, column: str) -> Proposal:
@@ -119,6 +139,30 @@ class Drafter:
             )
             relation = replace(relation, columns=routed)
         return TableDraft(name, relation, settings)
+
+    def _typed(self, draft: TableDraft, name: str) -> Proposal:
+        """Only a new table gets `not null`: the stored rows of another have no value for a new column."""
+        end = (draft.relation.source, name)
+        self._own(end)
+        column = draft.relation.columns[name]
+        fitted = self._fits[end] if column == self._relations[end[0]].columns[name] else design.Fit()
+        whole = bool(draft.settings) and name not in draft.relation.key
+        return design.with_types(self._agreed(end), column, fitted, may_be_not_null=whole)
+
+    def _name_adjustment(self, draft: TableDraft, *, from_events: bool) -> str | None:
+        """Without it, a new column a_b could be taken for "a b" as Avro spells it, and get that one's rule."""
+        table, connect = self._tables[draft.name], self._config.connect
+        if table.name_adjustment or all(adjusted(name) == name for name in draft.columns):
+            return None
+        if from_events:  # which have the name as it is
+            return "none"
+        respelled = any(adjusted(own) != own or own not in draft.relation.columns for own in table.columns)
+        if not connect.url or (
+            respelled and not draft.settings
+        ):  # how its connector spells them is not known
+            return None
+        mode = connect.options.get(NAME_ADJUSTMENT, "avro" if connect.format == "avro" else "none").lower()
+        return mode if mode in ("none", "avro") else None
 
     def _objection(self, relation: Relation) -> str | None:
         if refused := keys.refusal(relation, relation.key or relation.primary):
@@ -172,7 +216,9 @@ class Drafter:
         if end not in self._proposals:
             relation = self._relations[end[0]]
             column = relation.columns[end[1]]
-            proposal = propose(column, self._sample(relation, column.name))
+            values, subject = self._sample(relation, column.name), self._subjects[end[0]]
+            proposal = propose(column, values, subject)
+            self._fits[end] = design.fit(relation, column, values, subject)
             if column.name in relation.key:
                 proposal = distinct(proposal, column.type) or proposal
             self._proposals[end] = proposal
@@ -182,12 +228,15 @@ class Drafter:
         """One rule for all the ends of a foreign key, or joins would find nothing."""
         relation = self._relations[end[0]]
         kind, group = relation.columns[end[1]].type, self._linked.get(end)
-        if not group or kind is None:
+        if not group or kind is None or self._stands_apart(end):
             return self._own(end)
+        group = [member for member in group if not self._stands_apart(member)]
         for source, column in group:
             table = self._config.tables.get(self._names.get(source, ""))
             settings = table.columns.get(column) if table else None
             if not settings or kind.family not in settings.rule.accepted():
+                continue
+            if isinstance(settings.rule, Drop) and (source, column) != group[0]:  # it only gave up a join
                 continue
             if settings.rule.is_distinct() or end[1] not in relation.key:
                 options = settings.rule.model_dump(mode="json", exclude_defaults=True)
@@ -209,24 +258,31 @@ class Drafter:
         if keyed or rule != {"rule": "email"}:
             rule = HASH if kind.family in Hash.families else DROP
         others = ", ".join(f"{source[1]}.{column}" for source, column in group if (source, column) != end)
-        return Proposal(rule, f"{doubted[0].why}; one rule with {others}")
+        return Proposal(rule, f"{doubted[0].why}; one rule with {others}", doubt=doubted[0].doubt)
+
+    def _stands_apart(self, end: End) -> bool:
+        """Whether it is hidden by itself, while the column that it refers to is kept.
+
+        So is a reference to a list of religions, since a pseudonym could be joined to the list; and a personal
+        column that only looks like a reference.
+        """
+        subject, own, referred = self._subjects[end[0]], self._own(end), self._linked[end][0]
+        if end[1] in subject.telling:
+            return own.rule == DROP
+        declared = any(end[1] in each.columns for each in self._relations[end[0]].foreign_keys)
+        return not declared and own.rule != KEEP and not own.unknown and self._own(referred).rule == KEEP
 
     def _is_new(self, source: SourceTable) -> bool:
         return self._names[source] not in self._config.tables
 
     def _tie(self, draft: TableDraft) -> None:
-        """A tie that could have been there before, and is not, was left out on purpose."""
-        own = self._tables[draft.name]
-        for reference in draft.relation.foreign_keys:
-            parent = self._names.get(reference.parent)
-            columns = set(reference.columns)
-            if parent is None or not (columns & draft.columns.keys() or self._is_new(reference.parent)):
-                continue
-            key = self._tables[parent].key
-            if objection := links.tie_objection(draft.relation, reference, key):
-                draft.notes.append(f"Not tied to {parent} by {', '.join(reference.columns)}: {objection}.")
-            elif columns <= draft.columns.keys() | own.columns.keys():
-                draft.ties.append({"table": parent, "columns": links.tie_columns(reference, key)})
+        drafted = {source: each.columns for source, each in self._drafts.items()}
+        ties, notes = links.drafted_ties(
+            self._links, draft.relation.source, self._names, self._tables, drafted
+        )
+        untied = (draft.settings or draft.added_settings).get("not_tied", ())
+        draft.ties += [tie for tie in ties if not set(tie["columns"]).intersection(untied)]
+        draft.notes += notes
 
     def _tie_outbox(self, draft: TableDraft) -> None:
         """An aggregate type that spells a table's name stands for that table."""

@@ -15,6 +15,7 @@ from pipeline.common.wording import escaped
 from pipeline.config.load import load_config, parse_config
 from pipeline.config.settings import Config
 from pipeline.errors import BadUsage
+from pipeline.rows.suppression import referred
 from pipeline.source import catalog, identity, keys, setup
 from pipeline.source.catalog import Relation
 from pipeline.source.connection import has_dsn
@@ -22,6 +23,8 @@ from pipeline.source.connector_settings import SourceTable, signal_table
 from pipeline.tools.init import edits, renames
 from pipeline.tools.init.draft import Drafter, Sampler, TableDraft
 from pipeline.tools.init.proposals import KEEP, propose
+from pipeline.tools.init.subject import Subject
+from pipeline.tools.init.subjects import subjects
 from pipeline.tools.init.summary import summary
 from pipeline.tools.init.writing import new_config, with_drafts
 
@@ -105,8 +108,9 @@ def from_postgres(file: ConfigFile, dsn: str, wanted: tuple[str, ...], role: str
         outcome = Outcome(text, [])
         renamed_to = _renamed_tables(config, relations, outcome)
         sources = named or [each for each in relations if each not in (signal_table(config), *renamed_to)]
+        about = subjects(relations)
         held_back = {
-            source: _follow_renames(config, name, relations[source], sample, outcome)
+            source: _follow_renames(config, name, relations[source], about[source], sample, outcome)
             for name, table in config.tables.items()
             if (source := table.source_table(name)) in sources and table.envelope != "outbox"
         }
@@ -135,6 +139,7 @@ def from_postgres(file: ConfigFile, dsn: str, wanted: tuple[str, ...], role: str
             for draft in outcome.drafts
             if not draft.relation.readable
         ]
+        outcome.warnings += _of_decimals(outcome.drafts)
         outcome.warnings += _beyond_sql(config, relations)
         if domains := catalog.domains_over_enums(postgres):
             outcome.warnings.append(" ".join(setup.domain_trouble(domains)))
@@ -160,17 +165,18 @@ def _renamed_tables(
 
 
 def _follow_renames(
-    config: Config, name: str, relation: Relation, sample: Sampler, outcome: Outcome
+    config: Config, name: str, relation: Relation, subject: Subject, sample: Sampler, outcome: Outcome
 ) -> set[str]:
     """Moves the rule of each renamed column. Returns the columns that a person must first tell from one."""
     table = config.tables[name]
     fates = renames.fates(table, relation)
     named_elsewhere = {*table.key, *(column for tie in table.ties for column in (*tie.columns, *tie.where))}
+    named_elsewhere |= {column for ends in referred(config, name) for column in ends}
     for old, new in fates.renamed.items():
         # Should it be another column after all, it must not be let through on the old one's account.
         safe = (
             table.columns[old].rule.rule != "keep"
-            or propose(relation.columns[new], sample(relation, new)).rule == KEEP
+            or propose(relation.columns[new], sample(relation, new), subject).rule == KEEP
         )
         if (
             safe
@@ -187,6 +193,21 @@ def _follow_renames(
             + renames.column_cure(name, old, candidates)
         )
     return {column for candidates in fates.doubtful.values() for column in candidates}
+
+
+def _of_decimals(drafts: list[TableDraft]) -> Iterator[str]:
+    """Postgres would take any number there, and the copy does not."""
+    if fitted := [
+        f"{draft.name}.{name}"
+        for draft in drafts
+        for name, proposal in draft.columns.items()
+        if "Decimal" in proposal.clickhouse_type
+    ]:
+        more = f" and {len(fitted) - 3} more" * (len(fitted) > 3)
+        yield (
+            f"A numeric with no scale got a Decimal: {', '.join(fitted[:3])}{more}. A value that does not fit is "
+            "a dead letter, never rounded. If a column takes quotients, remove its clickhouse_type."
+        )
 
 
 def _beyond_sql(config: Config, relations: dict[SourceTable, Relation]) -> Iterator[str]:

@@ -1,65 +1,41 @@
-"""Guesses whether a column is personal, from its name and from sampled values. It never returns a value."""
+"""Guesses whether a column is personal: by its name, its table and sampled values. It never returns a value."""
 
-import ipaddress
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from typing import Any
 
-from pipeline.privacy.json_paths import MAX_NESTING
+from pipeline.tools.init import samples, texts
+from pipeline.tools.init.documents import json_at, json_family, json_fields
+from pipeline.tools.init.hints import FREE_TEXT, IDENTIFIER, NAME, PLACE, TRAIT, Hint, named
+from pipeline.tools.init.names import Name
+from pipeline.tools.init.subject import About, Subject
 
 MAX_TEXT = 2000  # of each value, this many characters are looked at
+ANY_TABLE = Subject()
 
-
-class Hint(NamedTuple):
-    kind: str
-    evidence: str
-    certain: bool = True
-
-
-# kind: words of a name. The first that fits counts, so email_address is no postal address.
-_NAMES = {
-    "a secret": "password|passwd|pwd|passcode|secret|token|api_?key|private_key|otp|cookie|session_(id|key)",
-    "an email address": "e?_?mails?",
-    "a phone number": "(tele|cell)?phones?|mobile|tel|fax|msisdn|whatsapp",
-    "an IP address": "ips?|ipv[46]|remote_addr",
-    "a payment detail": "iban|cvv|cvc|credit_card|(card|cc|account|routing)_(number|num|no)|bank_account",
-    "a personal identifier": "ssn|nino|passport|social_security|(national|tax|device|advertising)_id|imei"
-    "|(tax|vat|licen[cs]e|id)_(number|no)|licen[cs]e_plate|drivers?_licen[cs]e|mac_address|fingerprint"
-    "|user_agent",
-    "a person's name": "(first|last|full|middle|given|family|maiden|sur|fore|nick|user|display|legal|screen"
-    "|customer|contact|billing|shipping|recipient|holder)_?name|login|cardholder",
-    "a date of birth": "birth|birth(day|date)|dob|born",
-    "an age": "age",
-    "an income": "salary|income|wages?",
-    "a postal code": "zip|zip_?code|post(al)?_?code",
-    "a place": "address(es)?|addr|street|lat|latitude|lon|lng|longitude|coordinates|gps|geo",
-    "a sensitive trait": "gender|sex|sexual|race|ethnic(ity)?|religion|diagnosis|medical|disability|pregnant"
-    "|allerg(y|ies)|nationality|marital|political|biometric",
+_TEXT = {"text", "json"}
+_ANY_NUMBER = {"integer", "numeric", "float"}
+# group of words: (the kind, the type families that can hold one). The first that fits counts.
+_KINDS = {
+    "secret": ("a secret", {*_TEXT, "uuid"}),
+    "pin": ("a secret", {*_TEXT, "integer"}),
+    "email": ("an email address", {*_TEXT, *_ANY_NUMBER}),
+    "phone": ("a phone number", {*_TEXT, "integer", "numeric"}),
+    "ip": ("an IP address", {*_TEXT, "integer"}),
+    "payment": ("a payment detail", {*_TEXT, "integer", "numeric"}),
+    "identifier": (IDENTIFIER, {*_TEXT, "integer", "numeric", "uuid"}),
+    "name": (NAME, _TEXT),
+    "birth": ("a date of birth", {*_TEXT, *_ANY_NUMBER, "date", "timestamp"}),
+    "age": ("an age", {*_TEXT, *_ANY_NUMBER, "interval"}),
+    "income": ("an income", {*_TEXT, *_ANY_NUMBER}),
+    "postal": ("a postal code", {*_TEXT, "integer", "numeric"}),
+    "position": (PLACE, {*_TEXT, *_ANY_NUMBER}),
+    "place": (PLACE, _TEXT),
+    "picture": ("a picture or a signature", _TEXT),
 }
-_NAME_PATTERNS = {kind: re.compile(f"(?:^|_)(?:{words})(?:_|$)") for kind, words in _NAMES.items()}
-_MAYBE_A_NAME = re.compile(r"(?:^|_)(?:names?|author|owner|recipient|sender|handle|by)$")
-_FREE_TEXT = re.compile(r"(?:^|_)(?:notes?|comments?|description|message|body|bio|remarks?|review|feedback)$")
-_CATEGORY = re.compile(
-    r"(?:^|_)(?:status|state|type|kind|category|currency|tier|plan|level|channel|method|size|unit|sku|locale"
-    r"|language|country|role|stage|priority|version)(?:_code)?$"
-)
-_PLAIN_FIELDS = re.compile(r"id|amount|total|price|quantity|count|items|(created|updated)_at")
-# The name is about such a thing, and the value is not one: email_verified_at, token_count.
-_ABOUT = re.compile(r"_(?:at|count|(?:verified|confirmed|changed|sent)(?:_on)?)$")
-
-_EMAIL = re.compile(r"[\w.+'-]@[\w-]+\.[^\W\d]|@[\w-]+(?:\.[\w-]+)+\.[^\W\d]")
-_PHONE = re.compile(
-    r"(?<![\w+:.-])(?:\+[1-9](?:[ ().-]{0,2}\d){7,14}|\(?\d{3}\)?[ .-]\d{3}[ .-]\d{4}"
-    r"|0\d{2,4} \d{3,4} ?\d{3,4})(?![\w-])"
-)
-_IP = re.compile(r"(?<![\w.:])(?:(?:\d{1,3}\.){3}\d{1,3}|[0-9a-fA-F]{0,4}(?::[0-9a-fA-F]{0,4}){2,7})(?![\w])")
-_CARD = re.compile(r"(?<![\w.-])[3-6]\d{3}(?:[ -]?\d){11,12}(?![\w-])")
-_IBAN = re.compile(r"\b[A-Z]{2}\d{2}(?: ?[A-Z0-9]){11,30}\b")
-_IDENTIFIER = re.compile(r"(?<![\w:-])(?:\d{3}-\d{2}-\d{4}|[0-9a-f]{2}(?::[0-9a-f]{2}){5})(?![\w:-])")
-_STREET = re.compile(r"\b\d{1,5} (?:[A-Z]\w+ ){1,3}(?:St|Street|Ave|Avenue|Rd|Road|Lane|Drive|Blvd)\b")
-_CODE = re.compile(r"[a-z0-9_.:/-]{0,40}|[A-Z0-9_.:/-]{0,40}")
-_OPAQUE = re.compile(r"\d{1,20}|[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+_TIMES = ("date", "timestamp", "time")
+_LONG_NUMBER = 10**7
 
 
 def words(name: str) -> str:
@@ -67,144 +43,140 @@ def words(name: str) -> str:
     return "_".join(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()))
 
 
-def hint(name: str, family: str, values: Sequence[Any]) -> Hint | None:
+def hint(name: str, family: str, values: Sequence[Any], table: Subject = ANY_TABLE) -> Hint | None:
     """Why these scalar values may be personal. A certain hint comes before a guess."""
-    spelled = words(name)
-    texts = [value[:MAX_TEXT] for value in values if isinstance(value, str)] if family == "text" else []
-    for kind, found in _VALUES.items():
-        # One number in ten passes a card's checksum by chance, so one match is not enough there.
-        least = max(1, len(texts) // 2) if found is _has_card and all(map(str.isdigit, texts)) else 1
-        if sum(bool(found(text)) for text in texts) >= least:
-            prose = _FREE_TEXT.search(spelled) or any(map(_is_prose, texts))
-            return Hint("free text" if prose else kind, f"a sampled value holds {kind}")
-    if family in ("integer", "numeric") and values and all(_has_card(str(value)) for value in values):
+    column = table.column(name)
+    strings = _strings(values) if family == "text" else []
+    if (kind := samples.found_in(strings)) and (kind, column.head.text) != ("an IP address", "version"):
+        prose = column.is_a("notes", "description") or any(map(samples.is_prose, strings))
+        return Hint(FREE_TEXT if prose else kind, f"a sampled value holds {kind}")
+    if family in ("integer", "numeric") and values and all(samples.has_card(str(value)) for value in values):
         return Hint("a payment detail", "the sampled values look like card numbers")
-    if not _ABOUT.search(spelled) or spelled.startswith("born"):
-        for kind, pattern in _NAME_PATTERNS.items():
-            if pattern.search(spelled) and _can_hold(kind, family, spelled):
-                return Hint(kind, f"its name suggests {kind}")
-    if family != "text":
+    is_id = column.is_a("identity") or column.head.text.endswith("_id")
+    if name in table.references or (is_id and family in ("integer", "uuid")):
+        return _of_reference(name, family, table)
+    return (
+        _of_trait(column, table)
+        or _by_name(column, family, table)
+        or (_of_people(column, family, table) if table.has_people else None)
+        or (_of_a_person(column, family, values, table) if table.about is About.PERSON else None)
+        or (texts.hint(column, strings, table) if family == "text" else None)
+    )
+
+
+def hints_inside(
+    name: str, documents: Sequence[Any], table: Subject = ANY_TABLE, start: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Hint]]:
+    """For each path at or below `start` of a JSON column."""
+    inside = table.inside(name)
+    if not start and (found := hint(name, "json", [], table)):
+        yield start, found
+    for path, values in list(json_fields(json_at(documents, start), start)) or [(start, [])]:
+        family = json_family(values) if values else "json"
+        # A name in several languages is a name under each of them.
+        field = path[-1] if path and not table.column(name).is_a("label") else name
+        if (path or values) and (found := hint(field, family, values, inside)):
+            yield path, found
+
+
+def is_plain_text(name: str, values: Sequence[Any], table: Subject = ANY_TABLE) -> bool:
+    return texts.is_plain(table.column(name), _strings(values), table)
+
+
+def _strings(values: Sequence[Any]) -> list[str]:
+    return [value[:MAX_TEXT] for value in values if isinstance(value, str)]
+
+
+def _of_reference(name: str, family: str, table: Subject) -> Hint | None:
+    """An id says nothing by itself. But it may stand for a trait, or be no reference after all."""
+    column, refers = table.column(name), name in table.references
+    own_key = column.spelled.removesuffix("_id") in ("id", table.name.head.text, table.name.spelled)
+    stands_for = column.has("trait", "gender") or (table.about is About.PERSON and column.has("own_trait"))
+    if (table.has_people or table.about is About.OWNED) and (
+        name in table.telling or (stands_for and not refers and not own_key)
+    ):
+        return Hint(TRAIT, "it refers to what may be a sensitive trait", False)
+    if ((own_key or refers) and family != "text") or (refers and column.head.text.endswith("id")):
         return None
-    if _MAYBE_A_NAME.search(spelled):
-        return Hint("a person's name", "its name suggests a name, perhaps a person's", False)
-    if spelled.split("_")[-1] in ("city", "town"):
-        return Hint("a place", "its name suggests a place", False)
-    if _FREE_TEXT.search(spelled) or any(map(_is_prose, texts)):
-        return Hint("free text", "it is free text, which can hold anything", False)
-    if not _CATEGORY.search(spelled) and sum(map(_is_name, texts)) > len(texts) / 2:
-        return Hint("a person's name", "the sampled values look like names", False)
+    return _by_name(column, family, table)
+
+
+def _of_trait(column: Name, table: Subject) -> Hint | None:
+    """A sensitive word beats a harmless ending: `hiv_status` is no status like any other."""
+    if column.has("trait") and not (table.is_impersonal and table.name.has("trait", "sensitive")):
+        return named(TRAIT, not table.is_impersonal)
+    return named(TRAIT) if column.has("gender") and not table.is_impersonal else None
+
+
+def _by_name(column: Name, family: str, table: Subject) -> Hint | None:
+    if column.is_a("code", "notes", "identity") and len(column.words) == 1 and family == "text":
+        # The `key` of a table of tokens is a secret, and the `number` of one of phones is a phone number.
+        if table.name.is_a("secret") or table.name.head.text == "session":
+            return Hint("a secret", "its table suggests a secret", False)
+        if table.name.is_a("email", "phone", "identifier", "payment") and not column.is_a("identity"):
+            column = Name((table.name.head,))
+    for group, (kind, families) in _KINDS.items():
+        if column.has(group) and family in families and not _is_excused(group, column, family, table):
+            return named(kind)
     return None
 
 
-def is_plain_text(name: str, values: Sequence[Any]) -> bool:
-    """Text with no hint may still be anything. This asks for a sign that it is a category or an id."""
-    texts = [value for value in values if isinstance(value, str)]
-    if _CATEGORY.search(words(name)):
-        return all(len(text) <= 60 for text in texts)
-    if texts and words(name).split("_")[-1] in ("id", "uuid") and all(map(_OPAQUE.fullmatch, texts)):
-        return True
-    return bool(texts) and len(set(texts)) <= min(len(texts) / 5, 30) and all(map(_CODE.fullmatch, texts))
-
-
-def json_fields(
-    documents: Sequence[Any], path: tuple[str, ...] = ()
-) -> Iterator[tuple[tuple[str, ...], list[Any]]]:
-    """Each path with its scalars, through arrays.
-
-    An object's keys may be data, as in {"ada@example.com": 3}. Those that do not look like field names come
-    as the step *, and also as values of that path.
-    """
-    values = list(_through_arrays(documents))
-    objects = [value for value in values if isinstance(value, dict)]
-    if scalars := [value for value in values if not isinstance(value, dict)]:
-        yield path, scalars
-    if len(path) >= MAX_NESTING:
-        return
-    counts = Counter(key for found in objects for key in found)
-    steps = {key: key if _is_field_name(key, count, len(objects)) else "*" for key, count in counts.items()}
-    inner: dict[str, list[Any]] = {"*": [key for key, step in steps.items() if step == "*"]}
-    for found in objects:
-        for key, value in found.items():
-            inner.setdefault(steps[key], []).append(value)
-    for step, children in inner.items():
-        if children:
-            yield from json_fields(children, (*path, step))
-
-
-def json_at(documents: Sequence[Any], path: tuple[str, ...]) -> Sequence[Any]:
-    for step in path:
-        documents = [found.get(step) for found in _through_arrays(documents) if isinstance(found, dict)]
-    return documents
-
-
-def json_family(values: Sequence[Any]) -> str:
-    kinds = set(map(type, values))
-    return "text" if str in kinds else "boolean" if kinds == {bool} else "numeric"
-
-
-def _through_arrays(values: Sequence[Any]) -> Iterator[Any]:
-    waiting = list(reversed(values))
-    while waiting:
-        if isinstance(value := waiting.pop(), list):
-            waiting += reversed(value)
-        elif value is not None:
-            yield value
-
-
-def _is_field_name(key: str, count: int, objects: int) -> bool:
-    if not re.fullmatch(r"[A-Za-z_]{1,40}\d?", key):
-        return False
-    known = (*_NAME_PATTERNS.values(), _MAYBE_A_NAME, _FREE_TEXT, _CATEGORY, _PLAIN_FIELDS)
-    return count >= max(3, objects / 2) or any(pattern.fullmatch(words(key)) for pattern in known)
-
-
-def _can_hold(kind: str, family: str, spelled: str) -> bool:
-    if kind == "a sensitive trait":
-        return True
-    if family in ("date", "timestamp"):
-        return kind == "a date of birth"
-    if family == "uuid" or (family == "integer" and spelled.endswith("_id")):
-        return kind in ("a secret", "a personal identifier")
-    return family != "boolean" and not re.search("_(type|kind|status)$", spelled)
-
-
-def _is_prose(text: str) -> bool:
-    return len(re.findall(r"[^\W\d]{2,}\S*\s", text + " ")) >= 4
-
-
-def _is_name(text: str) -> bool:
-    return 2 <= len(text.split()) <= 3 and text.istitle() and not re.search(r"\d", text)
-
-
-def _has_ip(text: str) -> bool:
-    for found in _IP.findall(text):
-        try:
-            if not ipaddress.ip_address(found).is_unspecified:
-                return True
-        except ValueError:
-            continue
+def _is_excused(group: str, column: Name, family: str, table: Subject) -> bool:
+    """The name has a personal word of this group, and yet the column holds no such thing."""
+    if (
+        column.is_a("about", "category", "amount")
+        and not column.is_a(*_KINDS)
+        and group not in ("birth", "income")
+    ):
+        return True  # email_status, token_count
+    match group:
+        case "email" | "phone" | "ip" | "payment" | "pin":  # mobile_views
+            return family not in _TEXT and not column.is_a(group, "code")
+        case "identifier":  # no state's tax number is a UUID
+            return family == "uuid" and column.head.text == "tax_id"
+        case "age" | "income":  # min_age, or a job's salary
+            return table.is_impersonal or column.has("bound")
+        case "postal" | "position" | "place":
+            return table.about is About.SITE
     return False
 
 
-def _has_card(text: str) -> bool:
-    for found in _CARD.findall(text):
-        digits = [int(digit) for digit in reversed(found) if digit.isdigit()]
-        if (sum(digits[::2]) + sum(sum(divmod(2 * digit, 10)) for digit in digits[1::2])) % 10 == 0:
-            return True
-    return False
+def _of_people(column: Name, family: str, table: Subject) -> Hint | None:
+    """What is harmless of a product, and personal in a table about people."""
+    person, number = table.about is About.PERSON, family in _ANY_NUMBER
+    whose = column.has("steward") or (column.has("person") and column.is_a("label", "person", "code"))
+    plain = family in _TIMES or whose or column.is_a("upkeep", "identity", "about")
+    if table.about is About.SENSITIVE and not plain:
+        return Hint(TRAIT, "its table seems to hold people's health, pay or conduct", False)
+    of_goods = column.has("bound", "goods") or table.name.has("goods")
+    if column.has("body") and not of_goods and (number or (person and family == "text")):
+        return Hint(TRAIT, "its name suggests a measure of a body", False)
+    if column.has("own_trait") and (person or column.is_a("category")) and not column.has("thing"):
+        return named(TRAIT, False)
+    pay = (
+        column.has("own_income")
+        and not column.has("bound", "not_pay")
+        and not column.is_a("about", "category")
+    )
+    if number and pay and (person or column.spelled.startswith("hourly")):
+        return named("an income", False)
+    return None
 
 
-def _has_iban(text: str) -> bool:
-    compact = (found.replace(" ", "") for found in _IBAN.findall(text))
-    return any(int("".join(str(int(c, 36)) for c in iban[4:] + iban[:4])) % 97 == 1 for iban in compact)
-
-
-_VALUES: dict[str, Callable[[str], object]] = {
-    "an email address": _EMAIL.search,
-    "a card number": _has_card,
-    "an IBAN": _has_iban,
-    "a personal identifier": _IDENTIFIER.search,
-    "a phone number": _PHONE.search,
-    "an IP address": _has_ip,
-    "a street address": _STREET.search,
-}
+def _of_a_person(column: Name, family: str, values: Sequence[Any], table: Subject) -> Hint | None:
+    """Here a word that is not known may be a trait or an identifier that is not known."""
+    if family == "text" and column.has("own_identifier") and not texts.is_category(column):
+        return named(IDENTIFIER, False)
+    unknown = any(not word.groups for word in column.words)
+    measured = family in ("boolean", *_ANY_NUMBER) and not column.is_a("about", "amount", "category")
+    if unknown and (
+        measured or column.head.text == "status" or (table.name.has("patient") and family not in _TIMES)
+    ):
+        return Hint(TRAIT, "its name is not known, and may be that of a sensitive trait", False)
+    counted = column.has("amount", "about", "created", "later", *texts.THINGS)
+    long = all(
+        isinstance(value, int | Decimal) and value >= _LONG_NUMBER and value == int(value) for value in values
+    )
+    if family in ("integer", "numeric") and len(values) >= 3 and long and not counted:
+        return Hint(IDENTIFIER, "the sampled values are long numbers, as identifiers are", False)
+    return None

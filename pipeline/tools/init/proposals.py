@@ -1,12 +1,14 @@
 """Proposes a rule for one column. It is `keep` only where nothing looks personal."""
 
-import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pipeline.privacy.rules import Hash
 from pipeline.source.catalog import SourceColumn
 from pipeline.tools.init import personal
+from pipeline.tools.init.documents import json_family, json_fields
+from pipeline.tools.init.hints import FREE_TEXT
+from pipeline.tools.init.subject import About, Subject
 from pipeline.types.postgres import PgType
 
 MAX_PATHS = 100
@@ -36,23 +38,35 @@ class Proposal(NamedTuple):
     rule: Rule
     why: str = ""
     unknown: bool = False  # nothing speaks against it, and nothing for it
+    doubt: bool = False  # hidden to be safe
+    not_null: bool = False
+    clickhouse_type: str = ""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Its entry in the config, but for the type."""
+        return self.rule | ({"clickhouse_type": self.clickhouse_type} if self.clickhouse_type else {})
+
+    @property
+    def comment(self) -> str:
+        return f"in doubt: {self.why}" if self.doubt else self.why
 
 
-def propose(column: SourceColumn, values: Sequence[Any]) -> Proposal:
+def propose(column: SourceColumn, values: Sequence[Any], table: Subject = personal.ANY_TABLE) -> Proposal:
     kind = column.type
     if column.unsent or kind is None:
         return Proposal(DROP, column.unsent or "no sampled event tells its type")
     if column.spelled.startswith(("point", "geometry", "geography")):
-        return Proposal(DROP, "it is a place")
+        return Proposal(KEEP) if table.about is About.SITE else Proposal(DROP, "it is a place")
     if column.spelled.startswith(("inet", "cidr")):
         return Proposal(_RULES["an IP address"][1], "it is an IP address")
     if column.spelled.startswith("macaddr"):
         return Proposal(HASH, "it identifies a device")
     if kind.family == "bytea" or column.spelled.startswith(("xml", "tsvector", "vector", "halfvec")):
-        return Proposal(DROP, "its type can hold anything")
+        return Proposal(DROP, "its type can hold anything", doubt=True)
     if kind.family == "json":
-        return _for_documents(column.name, values)
-    return _for_scalars(column.name, kind.family, values, enum=column.spelled.startswith("enum"))
+        return _for_documents(column.name, values, table)
+    return _for_scalars(column.name, kind.family, values, table, enum=column.spelled.startswith("enum"))
 
 
 def distinct(proposal: Proposal, kind: PgType | None) -> Proposal | None:
@@ -64,30 +78,49 @@ def distinct(proposal: Proposal, kind: PgType | None) -> Proposal | None:
     return proposal._replace(rule=HASH) if kind.family in Hash.families else None
 
 
-def _for_scalars(name: str, family: str, values: Sequence[Any], *, enum: bool = False) -> Proposal:
-    if hint := personal.hint(name, family, values):
+def _for_scalars(
+    name: str, family: str, values: Sequence[Any], table: Subject, *, enum: bool = False
+) -> Proposal:
+    if hint := personal.hint(name, family, values, table):
         families, rule = _RULES.get(hint.kind, (set(), DROP))
         international = values and all(str(value).startswith("+") for value in values)
         if hint.kind == "a phone number" and international:  # any other needs a region
             rule = {"rule": "phone", "on_error": "null"}
-        return Proposal(rule if family in families else DROP, hint.evidence)
-    if family != "text" or enum or personal.is_plain_text(name, values):
+        elif (hint.kind == "an income" and not hint.certain) or (
+            hint.kind == "a date of birth" and table.column(name).has("site", "locality")
+        ):  # a rate or a share, whose scale is not known
+            rule = DROP
+        option = '; rule = "scrub" would keep it, names included' * (hint.kind == FREE_TEXT)
+        return Proposal(rule if family in families else DROP, hint.evidence + option, doubt=not hint.certain)
+    # A person's enum, under a name that is not known, may be any trait.
+    plain_enum = enum and (table.about is not About.PERSON or table.column(name).head.groups)
+    if family != "text" or plain_enum or personal.is_plain_text(name, values, table):
         return Proposal(KEEP)
     why = "text of an unknown kind" if values else "text, with no values to judge by"
-    is_id = re.search("(^|_)(id|code|number|ref|reference)$", personal.words(name))
-    return Proposal(HASH if is_id else DROP, why, unknown=True)
+    is_id = table.column(name).is_a("identity", "code")
+    return Proposal(HASH if is_id else DROP, why, unknown=True, doubt=True)
 
 
-def _for_documents(name: str, documents: Sequence[Any]) -> Proposal:
-    fields = {path: values for path, values in personal.json_fields(documents) if path and "*" not in path}
+def _describes_a_thing(name: str, documents: Sequence[Any], table: Subject) -> bool:
+    """As a product's attributes do, or its name in several languages."""
+    column = table.column(name)
+    if table.has_people or not column.has("label", *(("description", "document") * table.is_impersonal)):
+        return False
+    return personal.is_plain_text(name, [], table) and not any(personal.hints_inside(name, documents, table))
+
+
+def _for_documents(name: str, documents: Sequence[Any], table: Subject) -> Proposal:
+    if _describes_a_thing(name, documents, table):
+        return Proposal(KEEP)
+    fields = {path: values for path, values in json_fields(documents) if path and "*" not in path}
     parents = {path[:length] for path in fields for length in range(len(path))}
     paths: dict[str, str | Rule] = {}
     for path, values in fields.items():
         if path in parents:
             continue
-        rule = _for_scalars(path[-1], personal.json_family(values), values).rule
+        rule = _for_scalars(path[-1], json_family(values), values, table.inside(name)).rule
         # Whatever lies inside a field named address is an address, even if it is called line or number.
-        outer = (personal.hint(step, "json", []) for step in (name, *path[:-1]))
+        outer = (personal.hint(step, "json", [], table) for step in (name, *path[:-1]))
         if rule == KEEP and any(outer):
             rule = DROP
         if rule["rule"] not in ("keep", "drop") and len(set(map(type, values))) > 1:
@@ -95,5 +128,5 @@ def _for_documents(name: str, documents: Sequence[Any]) -> Proposal:
         if rule != DROP and len(paths) < MAX_PATHS:
             paths[".".join(path)] = rule if len(rule) > 1 else rule["rule"]
     if not paths:
-        return Proposal(DROP, 'no field in it is known to be safe; rule = "json" takes paths')
+        return Proposal(DROP, 'no field in it is known to be safe; rule = "json" takes paths', doubt=True)
     return Proposal({"rule": "json", "paths": dict(sorted(paths.items()))}, "other paths are dropped")

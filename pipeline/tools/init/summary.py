@@ -9,9 +9,9 @@ from pipeline.tools.init.proposals import KEEP
 
 LARGE = 50  # columns; a smaller draft can be read whole
 
-_KEPT, _UNKNOWN, _PERSONAL = (
+_KEPT, _DOUBTED, _PERSONAL = (
     "Text that is copied as it is. Is any of it personal?",
-    "Text of an unknown kind, which is dropped or hashed. Do analysts need it?",
+    "In doubt, and so dropped or hashed. Do analysts need it?",
     "Taken for personal. Is the rule right?",
 )
 _TABLES_NAMED = 3
@@ -22,7 +22,7 @@ def summary(drafts: list[TableDraft]) -> str:
     total = sum(len(draft.columns) for draft in drafts)
     if total <= LARGE:
         return ""
-    groups: dict[str, dict[tuple[str, str], list[str]]] = {_KEPT: {}, _UNKNOWN: {}, _PERSONAL: {}}
+    groups: dict[str, dict[tuple[str, str], list[str]]] = {_KEPT: {}, _DOUBTED: {}, _PERSONAL: {}}
     for draft in drafts:
         for name, proposal in draft.columns.items():
             if heading := _heading(draft, name):
@@ -46,7 +46,7 @@ def _heading(draft: TableDraft, name: str) -> str:
     if column.type is None:
         return ""
     if proposal.rule != KEEP:
-        return _UNKNOWN if proposal.unknown else _PERSONAL
+        return _DOUBTED if proposal.doubt else _PERSONAL
     return _KEPT if column.type.family == "text" and not column.spelled.startswith("enum") else ""
 
 

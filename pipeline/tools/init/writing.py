@@ -43,8 +43,10 @@ def _extend(table: Any, draft: TableDraft) -> None:
     for name, proposal in draft.columns.items():
         entry = tomlkit.value(toml_value(_entry(draft, name)))
         if proposal.why and not isinstance(columns, InlineTable):
-            entry.comment(_one_line(proposal.why))
+            entry.comment(_one_line(proposal.comment))
         columns[tomlkit.key(name)] = entry
+    for name, value in draft.added_settings.items():
+        table[tomlkit.key(name)] = tomlkit.value(toml_value(value))
     for tie in draft.ties:
         ties = table.setdefault("ties", tomlkit.array())
         ties.append(
@@ -56,7 +58,10 @@ def _extend(table: Any, draft: TableDraft) -> None:
 
 def _new_table(draft: TableDraft) -> str:
     heading = f"tables.{_key(draft.name)}"
-    lines = [f"[{heading}]", *(f"{name} = {toml_value(value)}" for name, value in draft.settings.items())]
+    lines = [
+        f"[{heading}]",
+        *(f"{_key(name)} = {toml_value(value)}" for name, value in draft.settings.items()),
+    ]
     lines += [f"# {line}" for note in draft.notes for line in textwrap.wrap(_one_line(note), 108)]
     if draft.ties:
         lines.append(
@@ -65,18 +70,22 @@ def _new_table(draft: TableDraft) -> str:
         lines += [*(f"    {toml_value(tie)}," for tie in draft.ties), "]"]
     lines += ["", f"[{heading}.columns]"]
     name_width = _width(map(_key, draft.columns))
-    type_width = _width(toml_value(draft.relation.columns[name].spelled) for name in draft.columns)
+    type_width = _width(toml_value(_type(draft, name)) for name in draft.columns)
     for name, proposal in draft.columns.items():
-        spelled = draft.relation.columns[name].spelled
+        spelled = _type(draft, name)
         typed = f"type = {toml_value(spelled) + ',':{type_width + 1}} " if spelled else ""
-        comment = f" # {_one_line(proposal.why)}" if proposal.why else ""
-        lines.append(f"{_key(name):{name_width}} = {{ {typed}{toml_value(proposal.rule)[2:]}{comment}")
+        comment = f" # {_one_line(proposal.comment)}" if proposal.why else ""
+        lines.append(f"{_key(name):{name_width}} = {{ {typed}{toml_value(proposal.settings)[2:]}{comment}")
     return "\n".join(lines) + "\n"
 
 
 def _entry(draft: TableDraft, name: str) -> dict[str, Any]:
-    spelled = draft.relation.columns[name].spelled
-    return ({"type": spelled} if spelled else {}) | draft.columns[name].rule
+    spelled = _type(draft, name)
+    return ({"type": spelled} if spelled else {}) | draft.columns[name].settings
+
+
+def _type(draft: TableDraft, name: str) -> str:
+    return draft.relation.columns[name].spelled + " not null" * draft.columns[name].not_null
 
 
 def toml_value(value: Any) -> str:

@@ -23,8 +23,8 @@ class Drafts:
 
 
 def worded(column: str, proposal: Proposal) -> str:
-    rule = toml_value(proposal.rule)[2:-2]
-    return f"{column}: {rule}" + (f" ({proposal.why})" if proposal.why else "")
+    rule = toml_value(proposal.settings)[2:-2]
+    return f"{column}: {rule}" + (f" ({proposal.comment})" if proposal.why else "")
 
 
 def revise(
@@ -38,7 +38,8 @@ def revise(
         column, old = relation.columns[name], table.columns.get(originals.get(entry, entry))
         proposal: Proposal | None = drafter.proposal(relation, name)
         assert proposal
-        if name not in drift.unfit and (proposal.rule == KEEP or proposal.unknown):
+        may_stay = name not in drift.unfit and (accept or name not in drift.strangers)
+        if may_stay and (proposal.rule == KEEP or proposal.unknown):
             continue
         if proposal.rule == KEEP and old and not isinstance(old.rule, Keep):
             hashable = column.type and column.type.family in Hash.families

@@ -1,0 +1,133 @@
+"""Works out each table's subject, from its name, its columns' names and its references."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from pipeline.source.catalog import Relation
+from pipeline.source.connector_settings import SourceTable
+from pipeline.tools.init.guessed_keys import guessed_keys
+from pipeline.tools.init.names import Name, Word, read, tokens
+from pipeline.tools.init.subject import CONTACT, About, Subject, is_doer, unprefixed
+
+Abouts = Mapping[SourceTable, About]
+
+_NOUNS = ("person", "organisation", "site", "thing", "record", "sensitive", "category")
+_SENSITIVE = ("sensitive", "trait", "income", "gender", "own_trait")
+
+
+def subjects(relations: Mapping[SourceTable, Relation]) -> dict[SourceTable, Subject]:
+    tables = {source: _Table(relation) for source, relation in relations.items()}
+    for relation, reference in guessed_keys(list(relations.values())):
+        tables[relation.source].guess(reference.columns[0], reference.parent)
+    referred = {parent for table in tables.values() for parent in table.references.values()}
+    about: Abouts = {}
+    for _ in range(len(tables) + 1):  # each round follows the references one step further
+        before = about
+        about = {source: table.about(before, source in referred) for source, table in tables.items()}
+        if about == before:
+            break
+    lists = {each for each in tables if about[each] is About.THING and tables[each].name.has(*_SENSITIVE)}
+    return {source: table.subject(about[source], lists) for source, table in tables.items()}
+
+
+def _prefix(relation: Relation) -> str:
+    firsts = Counter(words[0] for words in map(tokens, relation.columns) if len(words) > 1)
+    for first, count in firsts.most_common(1):
+        if len(first) <= 3 and count >= max(3, 0.7 * len(relation.columns)) and not read(first).has("trait"):
+            return first
+    return ""
+
+
+class _Table:
+    def __init__(self, relation: Relation) -> None:
+        self._relation, self._prefix = relation, _prefix(relation)
+        whole = read(relation.source[1])
+        self.name = whole if whole.is_a("thing") else Name(whole.without("part").words or whole.words)
+        self._columns = {column: unprefixed(column, self._prefix) for column in relation.columns}
+        self.references = {column: each.parent for each in relation.foreign_keys for column in each.columns}
+
+    def guess(self, column: str, parent: SourceTable) -> None:
+        """With no constraint, text may hold anything, and a person's tax_id need not be that of a tax."""
+        kind, own = self._relation.columns[column].type, self._columns[column].has(*CONTACT)
+        if kind and kind.family != "text" and not (own and self._lists_people({})):
+            self.references[column] = parent
+
+    def subject(self, about: About, sensitive_lists: set[SourceTable]) -> Subject:
+        telling = frozenset(column for column, parent in self.references.items() if parent in sensitive_lists)
+        return Subject(about, self.name, self._prefix, self.references, telling)
+
+    def about(self, others: Abouts, referred: bool) -> About:
+        name, owners = self.name, self._owners(others)
+        if self._lists_people(others):
+            return About.PERSON
+        if name.has(*_SENSITIVE) and (owners or not name.is_a("category", "organisation", "site")):
+            is_list = self._has("label", "description") or name in self._columns.values()
+            return About.THING if is_list and not (owners or self._has(*CONTACT)) else About.SENSITIVE
+        if name.is_a("organisation"):
+            return About.ORGANISATION
+        if name.is_a("record"):
+            # An event or a membership may be what is on offer, and not what somebody has.
+            whose = owners or any(column.has("person") for column in self._columns.values())
+            return About.THING if self._has("label") and self._has("on_offer") and not whose else About.RECORD
+        if any(owner.has("patient") for owner in owners):
+            return About.SENSITIVE
+        if name.is_a("ware") and not (owners and name.has("person", "record")):
+            return About.SITE if name.is_a("site") else About.THING
+        if owners:
+            owned = name.is_a("thing", "category") and not self._has("position", "place")
+            return About.OWNED if owned else About.RECORD
+        if name.is_a("site"):
+            return About.SITE
+        if name.is_a(*_NOUNS):  # a resource that has a phone is somebody
+            return About.RECORD if self._has_alone("email", "phone") else About.THING
+        return self._about_the_unknown(referred)
+
+    def _about_the_unknown(self, referred: bool) -> About:
+        noun = next(
+            (word for word in reversed(self.name.words) if word.groups.intersection(_NOUNS)), Word("")
+        )
+        if is_doer(self.name.head) or self._has(*CONTACT) or noun.groups & {"person", "record"}:
+            return About.RECORD
+        return (
+            About.THING if noun.groups or referred or self._has("catalogue", "description") else About.RECORD
+        )
+
+    def _has(self, *groups: str) -> bool:
+        return any(
+            name.is_a(*groups) for column, name in self._columns.items() if column not in self.references
+        )
+
+    def _has_alone(self, *groups: str) -> bool:
+        """As the row's own `email`, and not its `contact_email`."""
+        own = (
+            name.without("about") for column, name in self._columns.items() if column not in self.references
+        )
+        return any(len(name.words) == 1 and name.is_a(*groups) for name in own)
+
+    def _lists_people(self, others: Abouts) -> bool:
+        name, key = self.name, self._relation.key
+        if name.is_a("person", "email", "phone", "place", "identifier", "payment"):
+            return not name.is_a("thing")
+        parent = self.references.get(key[0]) if len(key) == 1 else None
+        if parent and others.get(parent) is About.PERSON:
+            return not name.has(*_SENSITIVE)
+        if self._has_alone("birth") or (
+            is_doer(name.head) and self._has("label") and not self._has("catalogue")
+        ):
+            return True
+        return self._has_alone("name") and (name.is_a(*_SENSITIVE) or not name.is_a(*_NOUNS))
+
+    def _owners(self, others: Abouts) -> list[Name]:
+        """The columns that say whose a row is, with the tables that they refer to."""
+        found = []
+        for column, name in self._columns.items():
+            parent = self.references.get(column)
+            if name.has("steward") or parent == self._relation.source:
+                continue
+            if parent:
+                if others.get(parent) in (About.PERSON, About.SENSITIVE, About.RECORD):
+                    found.append(Name((*read(parent[1]).words, *name.words)))
+            elif name.is_a("identity", "code") and name.qualifiers.is_a("person", "patient", "record"):
+                own_key = (column,) == self._relation.key and name.qualifiers.head in self.name.words
+                found += [] if own_key else [name]
+        return found

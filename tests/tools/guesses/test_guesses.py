@@ -1,0 +1,128 @@
+"""`init` hides what is personal, keeps what is not, and says where it is in doubt."""
+
+import tomllib
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pipeline.config.load import parse_config
+from pipeline.source.catalog import SourceColumn
+from pipeline.tools.init import personal
+from pipeline.tools.init.draft import Drafter
+from pipeline.tools.init.names import read, word_list
+from pipeline.tools.init.proposals import propose
+from pipeline.tools.init.subjects import subjects
+from pipeline.tools.init.writing import new_config, with_drafts
+from tests.tools.guesses.schemas import HERE, Schema, measure
+
+
+def drafted(schema, text=None):
+    text = text or new_config("shop")
+    drafter = Drafter(parse_config(tomllib.loads(text)), schema.relations, schema.sample)
+    for relation in schema.relations.values():
+        drafter.add(relation)
+    return with_drafts(text, drafter.finish())
+
+
+def rules(text):
+    tables = parse_config(tomllib.loads(text)).tables
+    return {f"{t}.{c}": column.rule.rule for t in tables for c, column in tables[t].columns.items()}
+
+
+@pytest.mark.parametrize("filled", [False, True])
+def test_no_personal_column_is_kept_and_few_harmless_ones_are_hidden(filled):
+    counts, kept, hidden = measure("tuning", filled)
+    assert min(counts["!"], counts[""]) > 150
+    assert kept == []
+    assert len(hidden) < counts[""] * 0.03, hidden
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [
+        "first_name firstName FIRSTNAME frst_nm fname name_first",
+        "birth BRTH births",
+        "account_number acctNo Kontonummer numéro_de_compte nro_cuenta",
+        "größe GROESSE",
+        "customer_type CustomerTypes cust_typ type_customer",
+    ],
+)
+def test_a_name_is_read_however_it_is_spelled(spellings):
+    (groups,) = {tuple(word.groups for word in read(name).words) for name in spellings.split()}
+    assert all(groups)
+
+
+@settings(max_examples=50)
+@given(st.text("aeinsAES_ 1ßé\u0301名", max_size=70), st.sampled_from(["text", "bigint", "jsonb", "date"]))
+def test_any_name_gets_a_rule(name, kind):
+    assert propose(SourceColumn(name, kind), []).rule["rule"]
+
+
+def test_each_language_has_only_the_groups_that_english_explains():
+    for language in ("de", "fr", "es", "pt"):
+        assert word_list(language).keys() <= word_list("en").keys()
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        "hiv_status",
+        "pregnancy_status",
+        "immigration_status",
+        "blood_type",
+        "hourly_rate:num",
+        "weight_kg:num",
+        "c_last",
+    ],
+)
+def test_a_sensitive_word_counts_in_a_table_of_any_name(column):
+    schema = Schema(f"t1: id:int {column}=a|b")
+    assert list(rules(drafted(schema)).values()) in (["keep", "drop"], ["keep", "hash"])
+
+
+def test_a_doubt_is_called_one():
+    lines = drafted(Schema("customers: id:int email frobnitz note")).splitlines()[-3:]
+    assert ["# in doubt: " in line for line in lines] == [False, True, True]
+    assert 'rule = "drop"' in lines[2]
+    assert "scrub" in lines[2]
+
+
+def test_values_overrule_a_harmless_name():
+    schema = Schema("""
+        products: id:int name=@person title=Blue_Mug|Tea_Pot code=@email
+        customers: id:int segment=male|female tier=gold|silver
+    """)
+    assert [name for name, rule in rules(drafted(schema)).items() if rule != "keep"] == [
+        "products.name",
+        "products.code",
+        "customers.segment",
+    ]
+
+
+def test_a_reference_to_a_sensitive_list_is_dropped_and_the_list_is_kept():
+    before = "religions: id:int name\nadmissions: id:int"
+    after = Schema(f"{before} religion_id>religions")
+    for text in (drafted(after), drafted(after, drafted(Schema(before)))):
+        assert [name for name, rule in rules(text).items() if rule != "keep"] == ["admissions.religion_id"]
+        admissions = parse_config(tomllib.loads(text)).tables["admissions"]
+        assert (admissions.ties, admissions.not_tied) == ((), ("religion_id",))
+
+
+def test_a_tax_number_is_not_kept_as_a_reference_to_taxes():
+    before = "taxes: id:int name\nfees: id:int tax_id:int\ncustomers: id:int"
+    after = Schema(f"{before} tax_id:int")
+    for text in (drafted(after), drafted(after, drafted(Schema(before)))):
+        assert [name for name, rule in rules(text).items() if rule != "keep"] == ["customers.tax_id"]
+
+
+def test_check_finds_no_fault_with_what_init_keeps():
+    for file in (HERE / "tuning").glob("*.txt"):
+        schema = Schema(file.read_text(encoding="utf-8"))
+        about = subjects(schema.relations)
+        for place, rule in rules(drafted(schema)).items():
+            table, name = place.split(".")
+            relation = schema.relations["public", table]
+            family, values = relation.columns[name].type.family, schema.sample(relation, name)
+            found = personal.hint(name, family, values, about[relation.source])
+            assert not (found and rule == "keep"), place
