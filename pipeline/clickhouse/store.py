@@ -16,6 +16,7 @@ from pipeline.events.changes import NEW_KEY
 from pipeline.rows import toast
 from pipeline.rows.arrow import tuples
 from pipeline.rows.collapse import collapse
+from pipeline.rows.links import without_whole_moves
 from pipeline.rows.origins import Key
 from pipeline.rows.result import VersionedRows
 from pipeline.rows.transform import count_ops
@@ -64,7 +65,10 @@ def store(
         for late in filter(None, (_late(target, read), overtaking.overtaken(target, read))):
             insert(toast.late_entries(late, layout), tables.MOVED)
             unsettled.update(tuples(late, layout.key))
-        for changes, moved, keys in _filled(target, read, cuts, _FILLING_BYTES):
+        rest, links = without_whole_moves(read, layout)
+        if len(links):
+            insert(links, tables.MOVED)
+        for changes, moved, keys in _filled(target, rest, cuts, _FILLING_BYTES):
             if len(moved):
                 insert(moved, tables.MOVED)
             if history and layout.history:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import pyarrow as pa
 from confluent_kafka import Message
 
 from pipeline.clickhouse.dead_letters import DeadLetter
@@ -63,6 +64,9 @@ class BatchBuilder:
                 self._add_partition(partition, messages, end)
         batch.open_dead_letters = self._budget.count
         if chunk.last:
+            # Each call of Arrow's lets go of Python's lock, which the storing thread must then wait for.
+            for result in batch.results.values():
+                result.rows = [pa.concat_tables(result.rows)] if result.rows else []
             self._batch = Batch()
         return batch
 

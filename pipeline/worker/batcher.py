@@ -12,7 +12,9 @@ from pipeline.events.partition import Partition
 from pipeline.kafka.reader import Run, leader_epoch
 from pipeline.worker.threads import Clock
 
-CHUNK_BYTES = 2 * 2**20  # fewer are not worth a turn of the agent
+# Fewer are not worth a turn of the agent. A turn is paid for each column, so a wide table's should have more.
+CHUNK_BYTES, _CHUNK_RECORDS = 2 * 2**20, 1500
+_LARGE_CHUNK_BYTES = 5 * 2**20
 CHUNKS_IN_FLIGHT = 2  # the next is read while one is anonymized
 _BACKLOG_OFFSETS = 5000
 _BACKLOG_PATIENCE = 10  # times batch.seconds
@@ -54,6 +56,7 @@ class Batcher:
         self.begun: float | None = None  # when the first record of the gathering batch came
         self.inserting = False  # the batch before it has ended, and its rows are not stored yet
         self._limits = limits
+        self._large_chunk = min(max(limits.bytes // 3, CHUNK_BYTES), _LARGE_CHUNK_BYTES)
         self._clock = clock
         self._chunk = Chunk()
         self._sent: deque[Chunk] = deque()  # to the agent, which has not finished them
@@ -106,7 +109,8 @@ class Batcher:
         chunk.last = self._storing is None and (
             hurry or self._is_full() or (not wait and self._clock.now() - self.begun >= self._patience(ends))
         )
-        if not chunk.last and chunk.size < CHUNK_BYTES:
+        enough = CHUNK_BYTES if chunk.records >= _CHUNK_RECORDS else self._large_chunk
+        if not chunk.last and chunk.size < enough:
             return None
         self._sent.append(chunk)
         self._chunk = Chunk()
