@@ -5,6 +5,7 @@ import tomllib
 import pytest
 
 from pipeline.config.load import parse_config
+from pipeline.tools.check.policy import policy_rows
 from pipeline.tools.init import init
 from pipeline.tools.init.writing import new_config
 from tests.tools.guesses.schemas import Schema
@@ -55,6 +56,10 @@ def test_types_fit_the_values_and_only_a_new_table_gets_not_null(postgres, tmp_p
         "prices": ("numeric[]", "Array(Decimal(38, 6))"),
     }
     assert orders["order_by"] == ["created_at"]
+    shown = {
+        row.column: row.clickhouse_type for row in policy_rows(parse_config(tomllib.loads(outcome.text)))
+    }
+    assert (shown["status"], shown["fine"]) == ("LowCardinality(String)", "Nullable(Decimal(38, 12))")
     comments = {line.split()[0]: line.partition(" # ")[2] for line in outcome.text.splitlines() if line}
     for name, words in {
         "total": "dead letter",

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import psycopg
 
+from pipeline.clickhouse.design import shown_type
 from pipeline.config.settings import Config
 from pipeline.config.tables import NO_KEY, TableSettings, type_objection
 from pipeline.events.names import match_columns
 from pipeline.privacy.rules import BaseRule, Drop, Json, Keep
+from pipeline.rows.design import design_of
 from pipeline.rows.layout import new_layout, rule_of, typed
 from pipeline.source import catalog, keys
 from pipeline.source.catalog import Relation, SourceColumn
@@ -50,7 +52,7 @@ def policy_rows(config: Config) -> Iterator[PolicyRow]:
                 layout = typed(
                     new_layout(name, table), column, settings.rule, "", settings.type, settings.type
                 )
-                stored = layout.clickhouse_type(layout.columns[0])
+                stored = shown_type(layout.with_design(design_of(layout, table)), layout.columns[0])
             yield PolicyRow(
                 name, column, str(settings.type) if settings.type else None, str(settings.rule), stored
             )
