@@ -58,6 +58,14 @@ groups:
           summary: "The table {{ $labels.table }} lacks {{ $value }} changes that could not be used."
           description: See `brew-cdc dlq list`, mend the cause, and run `brew-cdc dlq retry`.
 
+      - alert: BrewCdcPurgeOverdue
+        expr: max by (job, table) (brew_cdc_purge_overdue) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Deleted values of {{ $labels.table }} may stay on the disk for longer than privacy.purge_hours."
+          description: The worker's log says why its purge fails.
+
       - alert: BrewCdcSlotGrowing
         expr: |
           pg_replication_slots_pg_wal_lsn_diff{slot_name=~"brew_cdc.*"} > 2^30

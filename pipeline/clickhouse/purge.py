@@ -1,33 +1,40 @@
 """Makes deletes physical: merges away what markers and truncates only hide, and expires history."""
 
 import logging
+from collections.abc import Collection
 
-from pipeline.clickhouse import catalog, conditions, dead_letters, ledger, tables, unknown_values, views
+from pipeline.clickhouse import (
+    catalog,
+    conditions,
+    dead_letters,
+    design,
+    ledger,
+    replaced_rows,
+    tables,
+    unknown_values,
+    views,
+)
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal, literals
+from pipeline.clickhouse.upkeep import settled
+from pipeline.clickhouse.upkeep.erasing import purge_settled
 from pipeline.config.settings import Config
 from pipeline.rows.layout import Layout
-from pipeline.rows.origins import LATE, LEFT, LOST, MOVED, WAITING
+from pipeline.rows.origins import LATE, LOST, MOVED, WAITING
 
 log = logging.getLogger(__name__)
 
-PURGED = "purged"
+PURGED, OVERDUE = "purged", "purge-overdue"
 
 _PLACE = "(toUInt64(bitShiftRight(_version, 192)), _lsn)"
-_LINK_DAYS = 7  # as long as Kafka keeps the other half of a key change, by default
 
 
 def purge_if_due(server: Server, config: Config, layout: Layout) -> bool:
-    """Twice in `purge_hours`, which leaves the other half for the merge and for old parts to leave the disk."""
+    """Twice in `purge_hours`, which leaves the other half for the work and for old parts to leave the disk."""
     if tables.tracks_origins(server, layout):
         unknown_values.review(server, layout)
-    table = literal(layout.table)
-    age = server.value(
-        f"SELECT dateDiff('millisecond', greatest("
-        f"(SELECT min(at) FROM {server.cdc}.catalog WHERE table = {table}), "
-        f"(SELECT max(at) FROM {server.cdc}.conditions WHERE table = {table} AND kind = '{PURGED}')), now64(6))"
-    )
-    if age < config.privacy.purge_hours * 3_600_000 / 2:
+    age = seconds_since_purge(server, [layout.table]).get(layout.table, 0)
+    if age < config.privacy.purge_hours * 3600 / 2 and not replaced_rows.have_piled_up(server, layout):
         return False
     began = server.value("SELECT toString(now64(6, 'UTC'))")
     drop_retired(server, layout.table)
@@ -38,9 +45,36 @@ def purge_if_due(server: Server, config: Config, layout: Layout) -> bool:
     return True
 
 
+def seconds_since_purge(server: Server, names: Collection[str]) -> dict[str, float]:
+    """Since the last finished one began, or since the table was first stored."""
+    if not names:
+        return {}
+    among = f"table IN ({literals(names)})"
+    found = server.query(
+        "SELECT table, dateDiff('millisecond', max(since), now64(6)) / 1000 AS age FROM ("
+        f"SELECT table, min(at) AS since FROM {server.cdc}.catalog WHERE {among} GROUP BY table UNION ALL "
+        f"SELECT table, at FROM {server.cdc}.conditions WHERE {among} AND kind = '{PURGED}') GROUP BY table"
+    )
+    return {row["table"]: row["age"] for row in found}
+
+
+def overdue(server: Server, config: Config) -> list[conditions.Condition]:
+    """Worked out when asked, since a worker that is down or stuck would store no notice."""
+    hours = config.privacy.purge_hours
+    cause = f"Deleted values may have stayed on the disk for more than privacy.purge_hours ({hours:g})."
+    cure = "Start a worker if none runs. Else its log says why the purge fails."
+    return [
+        conditions.Condition(table, *conditions.WHOLE_TABLE, OVERDUE, False, cause, cure)
+        for table, age in seconds_since_purge(server, config.tables).items()
+        if age > hours * 3600
+    ]
+
+
 def drop_retired(server: Server, table: str) -> None:
     """Drops what a rebuild has replaced or given up. It may hold values that today's rules forbid."""
     for layout in catalog.load(server, table).retired:
+        for name in settled.existing(server, layout.physical):
+            settled.drop(server, name)
         for name in tables.comments(server, server.cdc_database, tables.family(layout)):
             server.run_file("drop.sql", kind="TABLE", name=server.table(name))
             if name == layout.physical:
@@ -53,6 +87,8 @@ def _purge(server: Server, config: Config, layout: Layout) -> None:
     if lsn:
         for table in (rows, server.table(layout.physical + tables.MOVED)):
             _delete_any(server, table, f"{_PLACE} < ({epoch}, {lsn})")
+    if layout.design.ttl:
+        _expire(server, layout)
     _purge_journal(server, config, layout)
     if layout.history:
         days = config.tables[layout.table].history_days
@@ -62,7 +98,27 @@ def _purge(server: Server, config: Config, layout: Layout) -> None:
         for expired in (f"_to < {oldest}", f"_deleted AND _from < {oldest}"):
             ended = f"SELECT {change} FROM ({views.history_rows(server, layout)}) WHERE {expired}"
             _delete_any(server, history, f"({change}) IN ({ended})")
-    server.execute(f"OPTIMIZE TABLE {rows} FINAL", optimize_skip_merged_partitions=1)
+    purge_settled(server, layout)
+    replaced_rows.remove(server, layout)
+
+
+def _expire(server: Server, layout: Layout) -> None:
+    """A row past its `ttl` becomes a marker, so that a replay brings back no earlier version of it."""
+    key = identifiers(layout.key)
+    own = [
+        views.Field(f"__cdc_{place}", f"_row.{identifier(name)}", "", "")
+        for place, name in enumerate((*layout.key, "_version", "_lsn"))
+    ]
+    *keys, version, lsn = (field.name for field in own)
+    shown = views.select(views.fields(server, layout) + own, views.live_rows(server, layout))
+    expired = f"FROM ({shown}) WHERE {design.expired(layout)}"
+    if layout.history:
+        history = server.table(layout.physical + tables.HISTORY)
+        _delete_any(server, history, f"({key}) IN (SELECT {', '.join(keys)} {expired})")
+    server.execute(
+        f"INSERT INTO {server.table(layout.physical)} ({key}, _version, _lsn, _deleted) "
+        f"SELECT {', '.join(keys)}, {version} + 1, {lsn}, 1 {expired}"
+    )
 
 
 def _purge_journal(server: Server, config: Config, layout: Layout) -> None:
@@ -89,7 +145,7 @@ def _purge_journal(server: Server, config: Config, layout: Layout) -> None:
     )
     spent = f"(_op = '{LATE}' AND NOT {retrying}) OR (_op IN ('{WAITING}', '{LOST}') AND NOT {lacking})"
     _delete_any(server, journal, f"{rested} AND ({spent})")
-    # Its values go at once. The link between its keys stays, for a value that is still to come.
+    # Its values go at once. The link between its keys stays, for a value that is still to come and for `forget`.
     columns = [column.physical for column in layout.columns if column.physical not in layout.key]
     holding = f"{served} AND length(_unknown) < {len(columns)}"
     if server.query(f"SELECT 1 FROM {journal} WHERE {holding} LIMIT 1"):
@@ -99,9 +155,6 @@ def _purge_journal(server: Server, config: Config, layout: Layout) -> None:
         server.execute(
             f"ALTER TABLE {journal} UPDATE {blanks}_unknown = [{literals(columns)}] WHERE {holding}"
         )
-    if (layout.table, layout.generation) not in dead_letters.tallies(server, [layout.table]):
-        old = f"_at < {now - _LINK_DAYS * 86400}"
-        _delete_any(server, journal, f"{old} AND (_op = '{LEFT}' OR ({served}))")
 
 
 def _delete_any(server: Server, table: str, condition: str) -> None:

@@ -49,7 +49,7 @@ _FRESHNESS_FIELDS = [
         "trusted",
         "toBool(_row.trusted)",
         "Bool",
-        "False while it is loading, halted or drifted, or has dead letters.",
+        "False while it is loading, halted or drifted, or has dead letters or a notice.",
     ),
     Field(
         "drift",
@@ -63,6 +63,7 @@ _FRESHNESS_FIELDS = [
         f"Nullable({MOMENT})",
         "When a comparison with Postgres last found it equal. NULL if never.",
     ),
+    Field("notice", "_row.notice", "String", "Why some of its rows may be wrong or missing, and the cure."),
 ]
 
 

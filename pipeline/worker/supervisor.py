@@ -12,7 +12,6 @@ from typing import Any
 from pipeline.clickhouse import catalog, conditions
 from pipeline.clickhouse.failures import Missing
 from pipeline.clickhouse.migrations import migrate
-from pipeline.clickhouse.purge import purge_if_due
 from pipeline.clickhouse.suppressed import TagLists
 from pipeline.common.retry import Retry
 from pipeline.errors import Fatal, Halt, Unavailable
@@ -21,11 +20,12 @@ from pipeline.kafka.group import Assignment, refuse_shared_group
 from pipeline.worker import metrics
 from pipeline.worker.connections import Connections
 from pipeline.worker.heartbeats import HeartbeatRecorder
+from pipeline.worker.housekeeping import Housekeeping
 from pipeline.worker.idle_check import Belief, outdated
 from pipeline.worker.opening import open_table, survey
 from pipeline.worker.table_pipeline import TablePipeline
 from pipeline.worker.task import TableTask
-from pipeline.worker.threads import Clock, Pool, Thread
+from pipeline.worker.threads import Clock, Thread
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +54,7 @@ class Supervisor:
         self._spawn = spawn
         self._assigned_at = clock.now()
         self._examined: set[str] = set()  # topics that no other database was seen to share
+        self._has_shared = False  # whether another member has ever had one of its partitions
         self._reconfigured = asyncio.Event()
         self._heartbeat_partitions: list[Partition] = []
         self._heartbeats = HeartbeatRecorder(connections)
@@ -63,7 +64,9 @@ class Supervisor:
             chore: Thread(chore) for chore in ("topics", "tables", "check", "ends", "heartbeats", "drift")
         }
         self._checks = itertools.count()
-        self._purging = Pool("purge", 1, self._purge_seconds)
+        self.housekeeping = Housekeeping(
+            lambda: self._connections, self._looked_after, self._attempt, clock, spawn
+        )
 
     @property
     def troubles(self) -> list[str]:
@@ -86,10 +89,6 @@ class Supervisor:
     def topics(self) -> tuple[str, ...]:
         return tuple(sorted({each.topic for own in (self.partitions or {}).values() for each in own}))
 
-    @property
-    def _purge_seconds(self) -> float:
-        return min(60, self._connections.config.privacy.purge_hours * 3600 / 8)
-
     def start(self) -> None:
         self._spawn(self._repeat("topics", self._find_topics, _TOPICS_SECONDS, self._reconfigured))
         self._spawn(self._repeat("tables", self._open_tables, 0.25, self.table_closed))
@@ -97,7 +96,7 @@ class Supervisor:
         self._spawn(self._repeat("ends", self._note_unread_ends, _TOPICS_SECONDS))
         self._spawn(self._repeat("heartbeats", self.record_heartbeats, 1))
         self._spawn(self._repeat("drift", self._measure_drift, _DRIFT_SECONDS))
-        self._spawn(self._purge_now_and_then())
+        self.housekeeping.start()
 
     def configure(self, connections: Connections, pipelines: Sequence[TablePipeline]) -> None:
         """A table whose topic has changed is not opened before Kafka has been asked again."""
@@ -113,6 +112,11 @@ class Supervisor:
         if assignment is not self.assignment:
             self.assignment, self._assigned_at = assignment, self._clock.now()
             self.table_closed.set()
+            known = [each for own in (self.partitions or {}).values() for each in own]
+            if assignment.settled and not self._has_shared and assignment.own(known) != known:
+                # That member may have joined at the same moment, so that neither has seen the other.
+                self._has_shared, self._examined = True, set()
+                self._reconfigured.set()
         for pipeline in self._pipelines:
             if pipeline.is_open and not self.is_current(pipeline):
                 pipeline.close()
@@ -123,12 +127,17 @@ class Supervisor:
         return pipeline.partitions == own and (pipeline.assignment is self.assignment or not own)
 
     async def purge(self, pipeline: TablePipeline) -> None:
-        task = pipeline.opened.task
-        # One worker of the group is enough: the one that has the table's first partition.
-        if isinstance(task, TableTask) and task.target.id and any(p.number == 0 for p in pipeline.partitions):
-            await self._purging.run(
-                partial(purge_if_due, task.target.server, self._connections.config, task.target.layout)
-            )
+        if pipeline is self._pipelines[0]:
+            await self.housekeeping.finish()
+
+    def _looked_after(self) -> dict[str, int]:
+        """One worker of the group is enough for a table: the one that has its first partition, if it has any."""
+        return {
+            each.name: each.opened.revision
+            for each in self._pipelines
+            if each.name in (self.partitions or {})
+            and (not self._known(each) or any(p.number == 0 for p in self.assignment.own(self._known(each))))
+        }
 
     async def _repeat(
         self,
@@ -164,17 +173,17 @@ class Supervisor:
 
     async def _find_topics(self) -> None:
         connections, thread = self._connections, self._threads["topics"]
-        config = connections.config
+        config, examined = connections.config, self._examined
         found = await thread.run(partial(connections.cluster.partitions, config.follows))
         by_table = {name: [p for p in found if table.reads(p.topic)] for name, table in config.tables.items()}
         # Once for each topic, before joining: librdkafka can abort if the coordinator goes while it is described.
-        if new := [each for own in by_table.values() for each in own if each.topic not in self._examined]:
+        if new := [each for own in by_table.values() for each in own if each.topic not in examined]:
             await thread.run(partial(connections.cluster.commits, new))  # raises unless the coordinator is up
             topics = {each.topic for each in new}
             await thread.run(
                 partial(refuse_shared_group, connections.cluster, config.clickhouse.database, topics)
             )
-            self._examined |= topics
+            examined |= topics
         if connections is not self._connections:
             return
         for name, partitions in by_table.items():
@@ -272,18 +281,3 @@ class Supervisor:
             metrics.DRIFTED.clear()
             for name in drifted.union(self._connections.config.tables):
                 metrics.DRIFTED.labels(name).set(name in drifted)
-
-    async def _purge_now_and_then(self) -> None:
-        """Each table's purge goes on by itself, so that a long one holds back no other."""
-        running: set[str] = set()
-
-        async def purge(pipeline: TablePipeline) -> None:
-            await self._attempt(f"purge {pipeline.name}", partial(self.purge, pipeline))
-            running.remove(pipeline.name)
-
-        while True:
-            await self._clock.wait(self._purge_seconds, asyncio.Event())
-            for pipeline in self._pipelines:
-                if pipeline.name not in running:
-                    running.add(pipeline.name)
-                    self._spawn(purge(pipeline))

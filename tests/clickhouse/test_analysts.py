@@ -135,6 +135,35 @@ def test_the_worker_role_is_enough_for_every_command_and_reaches_no_other_databa
     assert ask(brew, "SELECT count() FROM customers") == [[0]]
 
 
+def test_an_analyst_reads_few_rows_of_a_large_table_and_no_replaced_value(brew):
+    columns = {"id": "bigint", "day": "integer", "note": "text"}
+    brew.table(
+        "orders", {name: {"type": kind, "rule": "keep"} for name, kind in columns.items()}, order_by=["day"]
+    )
+    brew.run()
+    insert = "INSERT INTO brew_cdc.orders (id, day, note, _version, _deleted)"
+    brew.sql(f"{insert} SELECT number, number % 365, if(number < 9, 'secret', ''), 1, 0 FROM numbers(500000)")
+    brew.run()
+    brew.sql(f"{insert} SELECT number, 1, 'new', 2, number = 0 FROM numbers(4)")
+    brew.run()
+    brew.sql(f"{insert} SELECT number, 1, 'new', 3, number = 4 FROM numbers(4, 5)")
+
+    few = "SETTINGS max_rows_to_read = 20000"
+    assert ask(brew, f"SELECT day FROM orders WHERE id = 123456 {few}") == [[123456 % 365]]
+    assert ask(brew, f"SELECT count() FROM orders WHERE day = 200 {few}") == [[1370]]
+    assert [row[0] for row in ask(brew, "SHOW TABLES LIKE 'orders%'")] == ["orders"]
+    for settings in (
+        "readonly = 1",
+        "apply_deleted_mask = 0, readonly = 1",
+        "optimize_prewhere_after_pushdown = 1, short_circuit_function_evaluation = 'disable'",
+        "max_rows_in_set = 1, set_overflow_mode = 'break'",
+        "additional_table_filters = {'brew_cdc.orders': '0'}",
+    ):
+        probe = f"SELECT count() FROM orders WHERE throwIf(note = 'secret') = 0 SETTINGS {settings}"
+        assert ask(brew, probe) in ([[499998]], "SET_SIZE_LIMIT_EXCEEDED"), settings
+    del brew.config["tables"]["orders"]
+
+
 def test_invoker_views_look_up_a_key_without_a_scan(site):
     site.table()
     site.produce([event("c", customer(1))])

@@ -1,0 +1,123 @@
+"""Decides whether a table has a settled copy and when a round is due, and points the view at the result."""
+
+import time
+from typing import NamedTuple
+
+from pipeline.clickhouse import catalog, conditions, parts, tables, views
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.upkeep import rounds, settled
+from pipeline.clickhouse.upkeep.settled import Settled
+from pipeline.clickhouse.watermarks import Watermark
+from pipeline.errors import Halt
+from pipeline.rows.layout import Layout
+
+NOTICE = "slow-view"
+
+_LAG_SECONDS = 1
+_LONGEST_SECONDS = 60  # for which a few rows stay recent
+_SHARE_RECENT = 0.001
+_READERS_SECONDS = 3  # for a query that has read the old view's definition to open its tables
+
+
+class Outcome(NamedTuple):
+    done: bool = True  # nothing is left to do
+    seconds: float = 0  # that a round has worked
+    filled: bool = False  # from nothing
+
+
+def keep_up(server: Server, table: str, *, at_once: bool = False) -> Outcome:
+    """The view is right without it, so a refusal is only a notice."""
+    standing = [each for each in conditions.open_conditions(server, table) if each.kind == NOTICE]
+    try:
+        outcome = _keep_up(server, table, at_once)
+    except Halt as halt:
+        cause = f"Its view is right, but slower than it could be. {halt.cause}"
+        notice = conditions.Condition(table, *conditions.WHOLE_TABLE, NOTICE, False, cause, halt.cure)
+        if notice not in standing:
+            conditions.add(server, [notice])
+        raise Halt(NOTICE, f"{table}: {cause}", halt.cure) from None
+    conditions.close(server, standing)
+    return outcome
+
+
+def is_current(server: Server, layout: Layout) -> bool:
+    """The view reads a settled table of this layout, or needs none."""
+    if not _is_wanted(server, layout, parts.size(server, layout.physical), had=False):
+        return True
+    return _view_comment(server, layout) == Settled(server, layout).view_comment
+
+
+def _keep_up(server: Server, table: str, at_once: bool) -> Outcome:
+    generations = catalog.load(server, table)
+    layout = generations.live
+    if not layout or not layout.ready:
+        return Outcome()
+    size, others = parts.size(server, layout.physical), settled.existing(server, layout.physical)
+    if not _is_wanted(server, layout, size, had=bool(others)):
+        if others:
+            views.publish(server, layout, {})
+            _follow_catalog(server, layout, generations.revision)
+            _drop(server, others)
+        return Outcome()
+    copy, stored = Settled(server, layout), parts.described(server, layout.physical)
+    assert stored
+    parts.prepare(server, layout.physical, stored, size.bytes, numbered=True)
+    if copy.name not in others:
+        copy.create()
+    if own := parts.described(server, copy.name):
+        parts.prepare(server, copy.name, own, size.bytes)
+    old, age = rounds.watermark_of(copy)
+    behind = size.block > old.older_block
+    outcome = Outcome(not behind)
+    if not old.build or (behind and (at_once or age > _LONGEST_SECONDS or _is_costly(copy, old, size))):
+        began, lag = time.monotonic(), 0 if at_once else _LAG_SECONDS
+        filled = rounds.settle(copy, old, size, lag)
+        outcome = Outcome(True, time.monotonic() - began - lag, filled)
+    if _view_comment(server, layout) != copy.view_comment:
+        if catalog.load(server, table).revision != generations.revision:
+            return outcome._replace(done=False)
+        copy.publish()
+        if _follow_catalog(server, layout, generations.revision):
+            return outcome._replace(done=False)
+    if catalog.load(server, table).revision == generations.revision:
+        _drop(server, [name for name in others if name != copy.name])
+    return outcome
+
+
+def _is_wanted(server: Server, layout: Layout, size: parts.Size, *, had: bool) -> bool:
+    """A table near the threshold does not go to and fro."""
+    if not settled.is_designed(layout) and size.rows < server.settings.settle_rows / (2 if had else 1):
+        return False
+    stored = parts.described(server, layout.physical)
+    return bool(stored and stored.ordered)
+
+
+def _is_costly(copy: Settled, old: Watermark, size: parts.Size) -> bool:
+    """Each query reads the recent parts."""
+    rows = copy.server.value(
+        f"SELECT sum(rows) FROM system.parts WHERE active AND {parts.own(copy.server, copy.layout.physical)} "
+        f"AND max_block_number > {old.older_block}"
+    )
+    return bool(rows > size.rows * _SHARE_RECENT)
+
+
+def _view_comment(server: Server, layout: Layout) -> str | None:
+    return tables.whole_comments(server, server.database, [layout.table]).get(layout.table)
+
+
+def _follow_catalog(server: Server, layout: Layout, revision: int) -> bool:
+    """No fence holds back a view's definition, so one that was outdated meanwhile is put right. Says if it was."""
+    outdated = False
+    while (now := catalog.load(server, layout.table)).revision != revision:
+        revision, outdated = now.revision, True
+        if now.live:
+            tables.reconcile(server, now.live)
+            views.publish(server, now.live, {})
+    return outdated
+
+
+def _drop(server: Server, names: list[str]) -> None:
+    if names:
+        time.sleep(_READERS_SECONDS)
+    for name in names:
+        settled.drop(server, name)

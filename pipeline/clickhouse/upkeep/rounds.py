@@ -1,0 +1,154 @@
+"""A round moves the rows that changed lately into the settled table.
+
+A reader leaves out the settled rows of recent keys. A round touches only those, and moves the watermark last.
+So it may stop after any statement, and the next one does it all again.
+"""
+
+import time
+import uuid
+
+from pipeline.clickhouse import parts, views, watermarks
+from pipeline.clickhouse.failures import Stale
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import literal
+from pipeline.clickhouse.upkeep.settled import Settled
+from pipeline.clickhouse.watermarks import Watermark
+from pipeline.errors import Halt
+
+ERASED = "sipHash128({key}, _version)"
+
+_MOST_MOVED = 100_000_000  # their keys must fit into the server's memory
+_SHARE_MOVED = 0.25  # beyond it, filling the table anew costs less
+_BUSY = "Another round of upkeep is under way. Try again."
+
+
+def watermark_of(settled: Settled) -> tuple[Watermark, int]:
+    """With its age in seconds."""
+    return watermarks.load(settled.server, settled.name, settled.server.value(f"SELECT {settled.basis}"))
+
+
+def settle(settled: Settled, old: Watermark, size: parts.Size, lag_seconds: float) -> bool:
+    """Says whether it filled the table anew.
+
+    Rows that come within `lag_seconds` with a lower version than one before them cost readers nothing.
+    """
+    server = settled.server
+    since = old if old.build else Watermark(old.name)
+    (seen,) = server.query(
+        f"SELECT toString(greatest(max(_version), {since.top})) AS version, max({parts.LAST_BLOCK}) AS block, "
+        f"max(_block_number) AS numbered, countIf({since.recent}) AS recent "
+        f"FROM {settled.rows} WHERE {since.recent_parts}"
+    )
+    if seen["numbered"] > seen["block"]:
+        cause = "Its parts were restored or attached, and their rows no longer tell which came last."
+        raise Halt("restored-parts", cause, f"Run `brew-cdc rebuild {settled.layout.table}`.")
+    time.sleep(lag_seconds)
+    older = max(seen["block"], since.older_block)
+    block = max(parts.size(server, settled.layout.physical).block, older, since.block)
+    anew = not old.build or seen["recent"] > min(_MOST_MOVED, size.rows * _SHARE_MOVED)
+    if _is_busy(server, settled.name):
+        raise Stale(_BUSY)
+    claimed = _claim(server, old._replace(build="") if anew else old)
+    new = claimed._replace(
+        build=claimed.build or uuid.uuid4().hex, version=seen["version"], block=block, older_block=older
+    )
+    held = watermarks.held(server, claimed)
+    if anew:
+        _empty(server, claimed)
+        moved = views.live_rows(server, settled.layout)
+    else:
+        _mask(settled, claimed, _recent_keys(settled, old))
+        moved = _recent_rows(settled, old, new)
+    runs = literal(run_prefix(settled.layout.physical))
+    erasing = f"SELECT digest FROM {server.cdc}.erasing WHERE startsWith(run, {runs})"
+    kept = f"SELECT * FROM ({moved}) WHERE {ERASED.format(key=settled.key)} NOT IN ({erasing})"
+    server.execute(
+        f"INSERT INTO {settled.table} SELECT * FROM ({settled.shown(kept)}) WHERE throwIf(NOT ({held})) = 0",
+        max_partitions_per_insert_block=0,
+        max_threads=1,
+        max_final_threads=1,
+    )
+    watermarks.store(server, new, held)
+    return anew
+
+
+def evict(server: Server, name: str, settled: Settled | None, more_keys: str = "") -> None:
+    """Masks the replaced rows of a settled table, and those of `more_keys`. One that no view can use is emptied."""
+    while True:
+        wait_for_rounds(server, name)
+        old, _ = watermark_of(settled) if settled else watermarks.load(server, name, "")
+        try:
+            claimed = _claim(server, old)
+        except Stale:
+            continue
+        if settled and old.build:
+            _mask(settled, claimed, " UNION ALL ".join(filter(None, [_recent_keys(settled, old), more_keys])))
+        else:
+            _empty(server, claimed)
+        if server.value(f"SELECT {watermarks.held(server, claimed)}"):
+            return
+
+
+def wait_for_rounds(server: Server, name: str) -> None:
+    """Then a little longer, so that a round which has taken hours can move its watermark."""
+    while _is_busy(server, name):
+        time.sleep(0.3)
+        if not _is_busy(server, name):
+            time.sleep(0.3)
+
+
+def run_prefix(physical: str) -> str:
+    """Of the runs in the table `erasing` that list rows which no round may copy."""
+    return f"settled {physical.encode().hex()} "
+
+
+def _claim(server: Server, old: Watermark) -> Watermark:
+    """A statement that the last holder had begun has passed its fence, so none may be running."""
+    claimed = watermarks.claim(server, old)
+    if server.query(_inserts(server, old.name)):
+        raise Stale(_BUSY)
+    return claimed
+
+
+def _is_busy(server: Server, name: str) -> bool:
+    mutating = f"SELECT 1 FROM ({parts.unfinished(server, name)}) WHERE error = ''"
+    return bool(server.query(f"{_inserts(server, name)} UNION ALL {mutating}"))
+
+
+def _inserts(server: Server, name: str) -> str:
+    """Into the settled table, or of its watermark. The digest in its name needs no quoting."""
+    digest = literal(name.rpartition("__settled_")[2])
+    return f"SELECT 1 FROM system.processes WHERE query_kind = 'Insert' AND position(query, {digest}) > 0"
+
+
+def _empty(server: Server, claimed: Watermark) -> None:
+    if parts.size(server, claimed.name).rows:
+        parts.remove(server, claimed.name, watermarks.held(server, claimed))
+
+
+def _mask(settled: Settled, claimed: Watermark, keys: str) -> None:
+    fenced = f"SELECT * FROM ({keys}) WHERE {watermarks.held(settled.server, claimed)}"
+    parts.mask(settled.server, settled.name, f"({settled.shown_key}) IN ({settled.shown_keys(fenced)})")
+
+
+def _late_keys(settled: Settled, old: Watermark) -> str:
+    late = f"{old.recent_parts} AND _block_number > {old.block} AND _version <= {old.top}"
+    return f"({settled.key}) IN (SELECT {settled.key} FROM {settled.rows} WHERE {late})"
+
+
+def _recent_keys(settled: Settled, old: Watermark) -> str:
+    """Those whose last version is recent. A merge may remove any other row, and a reader would then miss its key."""
+    key, rows = settled.key, settled.rows
+    return (
+        f"SELECT {key} FROM {rows} WHERE {old.recent_parts} AND _version > {old.top} UNION ALL "
+        f"SELECT {key} FROM {rows} WHERE {_late_keys(settled, old)} GROUP BY {key} "
+        f"HAVING argMax(_block_number, (_version, _block_number)) > {old.block}"
+    )
+
+
+def _recent_rows(settled: Settled, old: Watermark, new: Watermark) -> str:
+    last = f"SELECT * FROM {settled.rows} FINAL WHERE _deleted = 0 AND NOT {new.recent}"
+    return (
+        f"{last} AND {old.recent_parts} AND _version > {old.top} UNION ALL "
+        f"{last} AND {_late_keys(settled, old)} AND _version <= {old.top} AND _block_number > {old.block}"
+    )

@@ -1,0 +1,164 @@
+"""Purges and upkeep. Each table's goes on by itself, so that a long one holds back no other."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from pipeline.clickhouse import catalog, parts, purge
+from pipeline.clickhouse.failures import Missing, Stale
+from pipeline.clickhouse.upkeep.keep_up import keep_up
+from pipeline.clickhouse.upkeep.settled import generation_of
+from pipeline.errors import Halt, Unavailable
+from pipeline.worker import metrics
+from pipeline.worker.connections import Connections
+from pipeline.worker.threads import Clock, Pool, Thread
+
+_LOOK_SECONDS = 3
+_LONGEST_SECONDS = 60
+_BACKLOG_ROWS, _BACKLOG_SECONDS = 50_000, 600  # while so many come between two looks, storing them goes first
+_REST = 11  # times as long as upkeep has worked, so that it takes under a tenth of the time
+
+Attempt = Callable[[str, Callable[[], Awaitable[None]]], Coroutine[Any, Any, None]]
+
+
+class Seen(NamedTuple):
+    """What a table's upkeep depends on."""
+
+    blocks: tuple[tuple[str, int], ...]
+    revision: int
+    rows: int
+
+
+class Housekeeping:
+    def __init__(
+        self,
+        connections: Callable[[], Connections],
+        revisions: Callable[[], dict[str, int]],
+        attempt: Attempt,
+        clock: Clock,
+        spawn: Callable[[Coroutine[Any, Any, None]], None],
+    ) -> None:
+        """`revisions` has the catalog's revision of each table that this worker looks after."""
+        self._connections = connections
+        self._revisions = revisions
+        self._attempt = attempt
+        self._clock = clock
+        self._spawn = spawn
+        self._looking = Thread("sizes")
+        self._purging = Pool("purge", 1, self._purge_seconds)
+        self._keeping = Pool("upkeep", 1, 10)
+        self._running: set[str] = set()  # chores
+        self._kept: dict[str, tuple[Seen | None, float]] = {}  # as it was when nothing was left to do
+        self._seen: dict[str, Seen] = {}
+        self._resting: set[str] = set()
+
+    def start(self) -> None:
+        self._spawn(self._repeat("purge", self._start_purges, lambda: self._purge_seconds))
+        self._spawn(self._repeat("upkeep", self._start_upkeep, lambda: _LOOK_SECONDS))
+
+    async def finish(self) -> None:
+        """What a worker that stops when idle would else never do."""
+        with suppress(Unavailable, Halt):
+            ages, seen = await self._purge_ages(), await self._look()
+            for name in self._revisions():
+                if name in ages:
+                    with suppress(Unavailable, Halt):
+                        await self._purge(name)
+                if name in seen:
+                    with suppress(Unavailable, Halt):
+                        await self._keeping.run(
+                            partial(keep_up, self._connections().server, name, at_once=True)
+                        )
+
+    @property
+    def _purge_seconds(self) -> float:
+        return min(_LONGEST_SECONDS, self._connections().config.privacy.purge_hours * 3600 / 8)
+
+    async def _repeat(
+        self, chore: str, start: Callable[[], Awaitable[None]], seconds: Callable[[], float]
+    ) -> None:
+        while True:
+            await self._clock.wait(seconds(), asyncio.Event())
+            await self._attempt(chore, start)
+
+    def _begin(self, chore: str, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            await self._attempt(chore, work)
+            self._running.remove(chore)
+
+        if chore not in self._running:
+            self._running.add(chore)
+            self._spawn(run())
+
+    async def _purge_ages(self) -> dict[str, float]:
+        with suppress(Missing):
+            server, names = self._connections().server, list(self._revisions())
+            return await self._looking.run(partial(purge.seconds_since_purge, server, names))
+        return {}
+
+    async def _start_purges(self) -> None:
+        ages, allowed = await self._purge_ages(), self._connections().config.privacy.purge_hours * 3600
+        metrics.PURGE_AGE.clear()
+        metrics.PURGE_OVERDUE.clear()
+        for name, age in ages.items():
+            metrics.PURGE_AGE.labels(name).set(age)
+            metrics.PURGE_OVERDUE.labels(name).set(age > allowed)
+            self._begin(f"purge {name}", partial(self._purge, name))
+
+    async def _purge(self, name: str) -> None:
+        await self._purging.run(partial(_purge_live, self._connections(), name))
+
+    async def _look(self) -> dict[str, Seen]:
+        """The tables that may need upkeep."""
+        connections = self._connections()
+        sizes = await self._looking.run(partial(parts.sizes, connections.server))
+        by_table: dict[str, dict[str, parts.Size]] = {}
+        for physical, size in sizes.items():
+            by_table.setdefault(re.sub(r"__\d+$", "", physical), {})[physical] = size
+        settled = set(map(generation_of, sizes))
+        found = {}
+        for name, revision in self._revisions().items():
+            table, own = connections.config.tables.get(name), by_table.get(name, {})
+            large = any(size.rows >= connections.server.settings.settle_rows for size in own.values())
+            if table and (
+                large or settled & own.keys() or table.order_by or table.partition_by or table.indexes
+            ):
+                blocks = tuple(sorted((each, size.block) for each, size in own.items()))
+                found[name] = Seen(blocks, revision, sum(size.rows for size in own.values()))
+        return found
+
+    async def _start_upkeep(self) -> None:
+        before, self._seen, now = self._seen, await self._look(), self._clock.now()
+        for name, seen in self._seen.items():
+            kept, at = self._kept.setdefault(name, (None, now))
+            backlog = name not in before or seen.rows - before[name].rows > _BACKLOG_ROWS
+            if now - at > (_BACKLOG_SECONDS if backlog else _LONGEST_SECONDS) or not (
+                backlog or kept == seen
+            ):
+                self._begin(f"upkeep {name}", partial(self._keep_up, name, seen))
+
+    async def _keep_up(self, name: str, seen: Seen) -> None:
+        try:
+            outcome = await self._keeping.run(partial(keep_up, self._connections().server, name))
+        except Stale:  # a purge, an erasure or another worker was in the way
+            return
+        except Halt:
+            self._kept[name] = seen, self._clock.now()
+            raise
+        if outcome.done:
+            self._kept[name] = seen, self._clock.now()
+        metrics.UPKEEP_SECONDS.labels(name).inc(outcome.seconds)
+        self._resting.add(name)
+        rest = outcome.seconds * _REST * len(self._resting)
+        await self._clock.wait(min(rest, _LOOK_SECONDS) if outcome.filled else rest, asyncio.Event())
+        self._resting.remove(name)
+
+
+def _purge_live(connections: Connections, name: str) -> None:
+    """By the catalog, so that a table which is halted is purged too."""
+    server, layout = connections.server, catalog.load(connections.server, name).live
+    if name in connections.config.tables and layout and layout.ready:
+        purge.purge_if_due(server, connections.config, layout)

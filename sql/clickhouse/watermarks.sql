@@ -1,0 +1,15 @@
+-- How far each settled table, and each purge, has come. The highest step of a name counts.
+CREATE TABLE IF NOT EXISTS $cdc.watermarks__0 $on_cluster
+(
+    name String,
+    step UInt64,
+    holder String COMMENT 'the one round that may change the settled table',
+    build String COMMENT 'new each time that it is filled from nothing, and empty meanwhile',
+    basis String COMMENT 'what must not have changed since',
+    version UInt256 COMMENT 'a row with a higher version is recent',
+    block UInt64 COMMENT 'so is one from a later insert',
+    older_block UInt64 COMMENT 'a part that ends here has no recent row',
+    rows UInt64,
+    at DateTime('UTC') DEFAULT now()
+)
+ENGINE = ${replicated}ReplacingMergeTree(step) ORDER BY name SETTINGS $durable;
