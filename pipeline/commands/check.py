@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from pipeline.commands import options
+from pipeline.common.wording import escaped
 
 _SECTIONS = ["policy", "postgres", "connect", "kafka", "registry", "clickhouse", "drift"]
 
@@ -26,10 +27,16 @@ _SECTIONS = ["policy", "postgres", "connect", "kafka", "registry", "clickhouse",
     help="You have reviewed this column: do not fail it for looking personal. May be repeated.",
 )
 @click.option("--all", "everything", is_flag=True, help="List every finding, and not just five of a kind.")
+@options.report("Also write a page for an auditor, in HTML: each column, its rule and its reason.")
 @options.config
 @options.as_json
 def command(
-    only: tuple[str, ...], allowed: tuple[str, ...], everything: bool, config_path: Path, as_json: bool
+    only: tuple[str, ...],
+    allowed: tuple[str, ...],
+    everything: bool,
+    report_path: Path | None,
+    config_path: Path,
+    as_json: bool,
 ) -> None:
     """Print the policy, and test everything that a first run trips on. It changes no table and no setting.
 
@@ -40,13 +47,21 @@ def command(
       brew-cdc check
       brew-cdc check --only policy     gate CI on a migrated staging database
       brew-cdc check --only policy --allow shops.email --json
+      brew-cdc check --report privacy.html
     """
+    from pipeline.common.pages import write_html
     from pipeline.config.load import load_config
+    from pipeline.tools.check.audit import audit_page
     from pipeline.tools.check.report import check
 
-    report = check(load_config(config_path), only, allowed)
+    options.refuse_to_overwrite(report_path, config_path)
+    config = load_config(config_path)
+    report = check(config, only, allowed)
     if as_json:
         click.echo(json.dumps(report.as_json(), indent=2))
     else:
         report.show(everything)
+    if report_path:
+        write_html(audit_page(config, report), report_path)
+        click.echo(escaped(f"Wrote {report_path}."), err=True)
     sys.exit(0 if report.passed else 1)

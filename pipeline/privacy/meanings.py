@@ -1,5 +1,7 @@
 """What each rule stores, in words."""
 
+from pipeline.privacy.rules import BaseRule, Bucket, Custom, Date, Drop, Email, Ip, Json, Mask
+
 # Views carry these as comments, so a changed text makes every view anew.
 RULE_MEANINGS = {
     "keep": "as in the source",
@@ -15,3 +17,32 @@ RULE_MEANINGS = {
     "json": "only the paths that have a rule",
     "function": "made by a function of the team's own",
 }
+
+
+def explained(rule: BaseRule) -> str:
+    """With what its options add, for a reader who does not know the rules."""
+    match rule:
+        case Drop():
+            return "left out"
+        case Email(keep_domain=True):
+            return f"{RULE_MEANINGS['email']}, and its domain as it is"
+        case Mask():
+            ends = (
+                f"the {end} {count}" for end, count in (("first", rule.first), ("last", rule.last)) if count
+            )
+            return f"all characters are hidden but {' and '.join(ends)}"
+        case Ip():
+            return f"{RULE_MEANINGS['ip']}: the first {rule.v4} bits of an IPv4 address, {rule.v6} of an IPv6 one"
+        case Date():
+            return (
+                "the day, without the time" if rule.to == "day" else f"cut to the first day of its {rule.to}"
+            )
+        case Bucket():
+            edges = ", ".join(f"{edge:f}" for edge in rule.edges)
+            return RULE_MEANINGS["bucket"] + (f", {rule.width:f} wide" if rule.width else f", cut at {edges}")
+        case Json():
+            paths = [f"{path}: {explained(inner)}" for path, inner in rule.paths.items()]
+            return "\n".join([f"{RULE_MEANINGS['json']}:", *paths])
+        case Custom():
+            return f"{RULE_MEANINGS['function']}, {rule.name}"
+    return RULE_MEANINGS[rule.rule]

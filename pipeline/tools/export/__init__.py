@@ -1,0 +1,1 @@
+"""Answers an access request."""

@@ -1,0 +1,45 @@
+"""All that the copy holds of the people named. It only reads."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import NamedTuple
+
+from pipeline.clickhouse.erasure.copies import Copy
+from pipeline.clickhouse.server import Server
+from pipeline.config.settings import Config
+from pipeline.rows.forgotten import Values
+from pipeline.tools.erasure.forget import survey
+from pipeline.tools.erasure.request import Person
+from pipeline.tools.erasure.search import Search
+
+
+class Theirs(NamedTuple):
+    """What is the person's in one stored table. Keys are as stored, in the order of `layout.key`."""
+
+    copy: Copy
+    whole: Collection[Values]  # in every version
+    versions: Collection[tuple[Values, int]]  # of rows that are or were somebody else's too
+    shared: Collection[Values]  # others point at these too, so only their present is surely the person's
+
+
+class Belongings(NamedTuple):
+    tables: dict[str, Theirs]  # each that was searched, also one that the config has since renamed
+    warnings: set[str]
+
+
+def belongings(server: Server, config: Config, table: str, people: list[Person]) -> Belongings:
+    trails = survey(server, config, [table], partial(Search.add_people, table=table, people=people))
+    tables: dict[str, Theirs] = {}
+    for trail in trails:
+        found = trail.findings
+        for name, copy in trail.copies.items():
+            known = tables.get(copy.target.layout.table, Theirs(copy, (), (), ()))
+            tables[copy.target.layout.table] = Theirs(
+                copy,
+                {*known.whole, *map(copy.as_stored, found.present[name])},
+                {*known.versions, *((copy.as_stored(key), number) for key, number in found.versions(name))},
+                {*known.shared, *map(copy.as_stored, found.shared[name])},
+            )
+    warnings = {each for trail in trails for each in trail.findings.warnings}
+    # What would keep a person away after an erasure is of no concern here.
+    return Belongings(tables, {each for each in warnings if "under a new secret" not in each})
