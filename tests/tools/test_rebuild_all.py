@@ -70,12 +70,12 @@ def test_the_secret_is_rotated_beside_a_worker_through_two_kills_and_the_forgott
     site.command("forget", "customers", "email=user1@example.com", "--yes")
     site.config["privacy"]["secret"] = NEW_SECRET
 
-    assert site.start("rebuild", "--all", program=("-c", KILLED.format("make_live"))).wait() == 9
+    assert site.start("rebuild", "--all", program=("-c", KILLED.format("make_live"))).wait(240) == 9
     filled = stored() - site.config["tables"].keys()
     buy(3)
     eventually(joined, [102, 103])
     assert set(site.statuses()) == {pseudonym(id, SECRET) for id in "23"}
-    assert site.start("rebuild", "--all", program=("-c", KILLED.format("publish"))).wait() == 9
+    assert site.start("rebuild", "--all", program=("-c", KILLED.format("publish"))).wait(240) == 9
     assert joined() == [102, 103]
     assert "interrupted after its swap" in site.command("rebuild", "--all").stderr
 
