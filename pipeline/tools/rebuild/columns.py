@@ -7,6 +7,7 @@ from pipeline.config.tables import TableSettings, type_objection
 from pipeline.errors import Halt
 from pipeline.events.changes import Change
 from pipeline.events.envelope import Source
+from pipeline.events.lineage import Lineage
 from pipeline.events.names import adjusted, match_columns
 from pipeline.rows.evolution import Shape, learned
 from pipeline.rows.layout import Layout, rule_of, typed
@@ -45,7 +46,11 @@ def with_source_columns(
     comparable = not generated and all(
         adjusted(field) == field == names.get(field, field) for field in attributes
     )
-    return layout if comparable else replace(layout, shapes=())
+    return (
+        layout
+        if comparable
+        else replace(layout, shapes=(), lineage=Lineage(columns=dict.fromkeys(by_name, 0)))
+    )
 
 
 def _type_of(attribute: Attribute) -> PgType:

@@ -71,6 +71,8 @@ class Rebuild(BaseRebuild):
             fresh = replace(fresh, history=generations.live.history)  # unless the config turns it off
             if generations.live.stream == settings.stream:
                 fresh = replace(fresh, wrapped=generations.live.wrapped, unwrapped=generations.live.unwrapped)
+                if not self.snapshot:  # the topic still has the events that it tells of
+                    fresh = replace(fresh, lineage=replace(generations.live.lineage, shapes=0))
             shadow = configured(replace(fresh, starts=starts, from_snapshot=self.snapshot), settings, secret)
         return shadow, sum(kept.stop - shadow.starts.get(p.in_catalog, 0) for p, kept in retained.items())
 
