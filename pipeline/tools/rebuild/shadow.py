@@ -10,6 +10,7 @@ from pipeline.events.offsets import Checkpoint
 from pipeline.events.partition import Partition
 from pipeline.rows.layout import Layout
 from pipeline.tools.erasure.forget import sweep
+from pipeline.tools.erasure.unread import follow_unread_key_changes
 from pipeline.worker.backfill import Backfill
 from pipeline.worker.connections import Connections
 
@@ -57,6 +58,8 @@ class BaseRebuild:
             if target.id:
                 sweep(self.connections.config, target)
             self._swept = target.id, target.suppressed
+        if not self.preparations:
+            follow_unread_key_changes(self.connections, target)
         self.old = catalog.load(self.connections.server, self.table).live
         if not target.id and (self.old is None or self.old.ready):
             raise BadUsage(f"No event has told the type of {self.table}'s key. Add its type to the config.")
