@@ -120,9 +120,7 @@ class Worker:
         elif self._until_idle:
             with suppress(Unavailable, Halt):  # it is what says that a first snapshot is complete
                 await self._supervisor.record_heartbeats()
-            for pipeline in self.pipelines:
-                with suppress(Unavailable, Halt):
-                    await self._supervisor.purge(pipeline)
+            await self._supervisor.housekeeping.finish()
         self._left_group = True
         await self._group_thread.run(
             partial(self._member.close, self._supervisor.assignment, self._commits())
