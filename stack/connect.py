@@ -3,7 +3,9 @@
 import json
 import os
 import secrets
-from collections.abc import Mapping
+import shutil
+import zipfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -12,6 +14,7 @@ import urllib3
 
 from pipeline.demo.embedded.processes import Child, free_port
 from pipeline.errors import Unavailable
+from pipeline.source.converters import APICURIO_CONVERTER
 from stack.java import jars, java, write_properties
 from stack.kafka import Kafka
 from stack.postgres import PASSWORD, Database
@@ -24,11 +27,31 @@ def shipped_settings(name: str) -> dict[str, str]:
     return dict(json.loads((SHIPPED / f"{name}.json").read_text()))
 
 
-class Connect(Server):
-    """`kafka` must be running. Offsets are stored every `commit_ms`: a kill repeats what came after."""
+def _install(fetched: Path, plugin: Path) -> None:
+    shutil.copytree(fetched, plugin, copy_function=os.symlink)
+    if fetched.name == "apicurio-converter":  # it has no manifest, without which service_load misses it
+        with zipfile.ZipFile(plugin / "manifest.jar", "w") as jar:
+            jar.writestr("META-INF/services/org.apache.kafka.connect.storage.Converter", APICURIO_CONVERTER)
 
-    def __init__(self, kafka: Kafka, *, full_speed: bool = False, commit_ms: int = 1000) -> None:
+
+class Connect(Server):
+    """`kafka` must be running. Offsets are stored every `commit_ms`: a kill repeats what came after.
+
+    `plugins` are profiles of pom.xml. To share a Kafka, each Connect needs a `group` of its own.
+    """
+
+    def __init__(
+        self,
+        kafka: Kafka,
+        *,
+        full_speed: bool = False,
+        commit_ms: int = 1000,
+        plugins: Sequence[str] = ("debezium", "apicurio-converter"),
+        group: str = "debezium",
+    ) -> None:
         super().__init__()
+        self.plugins = plugins
+        self.group = group
         self.kafka = kafka
         self.full_speed = full_speed
         self.commit_ms = commit_ms
@@ -78,23 +101,24 @@ class Connect(Server):
     def _launch(self, **output: Any) -> Child:
         plugins = self.directory / "plugins"
         if not plugins.exists():
-            debezium = jars("debezium")
+            fetched = [jars(profile) for profile in self.plugins]
             plugins.mkdir()
-            (plugins / "debezium").symlink_to(debezium)
+            for folder in fetched:
+                _install(folder, plugins / folder.name)
         settings = {
             "bootstrap.servers": self.kafka.brokers,
             "listeners": self.url,
-            "group.id": "debezium",
+            "group.id": self.group,
             "plugin.path": plugins,
             "plugin.discovery": "service_load",  # scanning every class takes far longer
             "key.converter": "org.apache.kafka.connect.json.JsonConverter",
             "value.converter": "org.apache.kafka.connect.json.JsonConverter",
-            "offset.storage.topic": "_debezium_offsets",
+            "offset.storage.topic": f"_{self.group}_offsets",
             "offset.storage.partitions": 1,
             "offset.storage.replication.factor": 1,
-            "config.storage.topic": "_debezium_configs",
+            "config.storage.topic": f"_{self.group}_configs",
             "config.storage.replication.factor": 1,
-            "status.storage.topic": "_debezium_statuses",
+            "status.storage.topic": f"_{self.group}_statuses",
             "status.storage.partitions": 1,
             "status.storage.replication.factor": 1,
             "config.providers": "env",

@@ -40,17 +40,17 @@ def jars(profile: str) -> Path:
 def java(
     main_class: str, *arguments: str | Path, full_speed: bool = False, profile: str = "kafka"
 ) -> list[str | Path]:
+    logging = f"-Dlog4j2.configurationFile={_LOGGING}"
+    return [*jvm(full_speed=full_speed), logging, "-cp", jars(profile) / "*", main_class, *arguments]
+
+
+def jvm(*, full_speed: bool = False) -> list[str]:
     return [
         _require("java", "Java 17 or newer"),
         *(_FULL_SPEED if full_speed else _QUICK_START),
         "-XX:-UsePerfData",  # its file would outlive a kill
         "-Djava.net.preferIPv4Stack=true",
         "-Duser.timezone=UTC",  # Debezium spells a tstzrange in it
-        f"-Dlog4j2.configurationFile={_LOGGING}",
-        "-cp",
-        jars(profile) / "*",
-        main_class,
-        *arguments,
     ]
 
 
@@ -66,4 +66,4 @@ def _require(program: str, product: str) -> str:
 
 
 if __name__ == "__main__":  # fills the cache, so that no test waits for a download
-    print(jars("kafka"), jars("debezium"), sep="\n")
+    print(*map(jars, ("kafka", "debezium", "apicurio-converter", "apicurio")), sep="\n")
