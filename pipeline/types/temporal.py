@@ -32,6 +32,13 @@ class NanoMoment(datetime):
     """A timestamp with three more digits than Python's."""
 
     nanosecond = 0
+    __hash__ = datetime.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and self.nanosecond == getattr(other, "nanosecond", 0)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def isoformat(self, sep: str = "T", timespec: str = "auto") -> str:
         if not self.nanosecond:

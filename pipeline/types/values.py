@@ -50,7 +50,12 @@ def reader(wire: Wire, target: PgType, modes: Modes, calendar: temporal.Calendar
         "timestamp": partial(calendar.timestamp, nanoseconds=unit),
         "interval": lambda value: _integer(temporal.interval(value, unit), target),
     }
-    return readers[target.family]
+    if target.name == "timestamp_ns":
+        return partial(calendar.nano_timestamp, nanoseconds=unit)
+    read = readers[target.family]
+    if wire.unsigned or (target.name == "bigint unsigned" and wire.name != DECIMAL):
+        return lambda value: read(_unsigned(value) if type(value) is int else value)
+    return read
 
 
 def placeholders(target: PgType, placeholder: str) -> list[Any]:
@@ -105,6 +110,12 @@ def _integer(value: int, target: PgType) -> int:
     return value
 
 
+def _unsigned(value: int) -> int:
+    if not -(2**63) <= value < 2**64:
+        raise OverflowError
+    return value % 2**64
+
+
 def _whole(value: Any, wire: Wire) -> int:
     """Oracle sends whole numbers as decimals."""
     if wire.name != DECIMAL and type(value) is not dict:
@@ -145,7 +156,8 @@ def _number(value: Any, wire: Wire, target: PgType) -> Decimal:
             _printable(number).quantize(Decimal(1).scaleb(-wire.scale), context=_EXACT) if padded else number
         )
     if wire.name == DECIMAL:
-        return _scaled(_bytes(value), wire.scale)
+        unscaled = _bytes(value)
+        return _scaled(unscaled, wire.scale_of(unscaled))
     if wire.kind not in ("string", "double"):
         raise TypeError
     return _EXACT.create_decimal(_SPECIAL_NUMERICS.get(_exactly(str, value), value))

@@ -8,6 +8,7 @@ from pipeline.types.postgres import MAX_BITS, TEXT, PgType, widen
 DECIMAL = "org.apache.kafka.connect.data.Decimal"
 VARIABLE_DECIMAL = "io.debezium.data.VariableScaleDecimal"
 BITS = "io.debezium.data.Bits"
+_SOURCE_TYPE = "__debezium.source.column.type"  # a parameter, under column.propagate.source.type
 _TIME = "io.debezium.time."
 _MAX_SCALE = 1000  # Postgres's limit for a declared scale, of either sign, and for a declared precision
 _SCALE_WRAP = 2048  # Debezium reads Postgres's 11-bit scale as unsigned, so -2 arrives as 2046
@@ -27,7 +28,7 @@ _LOGICAL: dict[str, tuple[PgType, int | None]] = {
     _TIME + "Timestamp": (PgType("timestamp", 3), 10**6),
     _CONNECT + "Timestamp": (PgType("timestamp", 3), 10**6),
     _TIME + "MicroTimestamp": (PgType("timestamp"), 10**3),
-    _TIME + "NanoTimestamp": (PgType("timestamp"), 1),
+    _TIME + "NanoTimestamp": (PgType("timestamp_ns"), 1),
     _TIME + "IsoTimestamp": (PgType("timestamp"), None),
     _TIME + "ZonedTimestamp": (PgType("timestamptz"), None),
     _TIME + "MicroDuration": (PgType("interval"), 10**3),
@@ -78,11 +79,20 @@ class Wire:
     precision: int | None = None
     scale: int = 0
     array: bool = False
-    unsigned: bool = False  # an int64 whose upper half arrives as negative numbers
+    source_type: str = ""  # as the source database spells it, where the connector says
+
+    @property
+    def unsigned(self) -> bool:
+        """Its upper half arrives as negative numbers."""
+        return self.kind == "int64" and is_unsigned(self.source_type)
 
     @property
     def nanoseconds(self) -> int | None:
         return _LOGICAL.get(self.name, (TEXT, None))[1]
+
+    def scale_of(self, unscaled: bytes) -> int:
+        """Of a decimal. Only from Postgres does a negative scale wrap, and then all but 0 have 2,000 digits."""
+        return self.scale - _SCALE_WRAP * (self.scale > _MAX_SCALE and len(unscaled) < _MAX_SCALE // 2)
 
     @property
     def natural(self) -> PgType:
@@ -96,6 +106,8 @@ class Wire:
             element = (
                 PgType("bit", self.precision) if 1 < (self.precision or 0) <= MAX_BITS else PgType("varbit")
             )
+        elif self.unsigned:
+            element = PgType("bigint unsigned")
         elif self.name in _LOGICAL:
             element = _LOGICAL[self.name][0]
         else:
@@ -113,6 +125,7 @@ class Wire:
                 "integer": any_scale or (self.name == DECIMAL and self.scale <= 0),
                 "bytea": natural.family == "text",
                 "uuid": natural.family == "text",
+                "interval": natural.name == "time",  # MySQL's TIME is a span of up to 838 hours
             }
             if encodings.get(known.family):
                 return known
@@ -153,12 +166,26 @@ def _wire(kind: str, name: str, parameters: dict[str, Any]) -> Wire:
     scale = int(parameters.get("scale") or 0)
     if name == DECIMAL and not (0 <= precision <= _MAX_SCALE and -_MAX_SCALE <= scale < _SCALE_WRAP):
         raise ValueError("no database has such a decimal")
-    return Wire(str(kind), str(name), precision or None, scale)
+    return Wire(
+        str(kind), str(name), precision or None, scale, source_type=str(parameters.get(_SOURCE_TYPE, ""))
+    )
+
+
+def is_unsigned(source_type: str) -> bool:
+    """Whether this is MySQL's BIGINT UNSIGNED, in any of its spellings."""
+    words = source_type.upper().split()
+    return words == ["SERIAL"] or (
+        bool({"BIGINT", "INT8"} & {*words[:1]}) and bool({"UNSIGNED", "ZEROFILL"} & {*words})
+    )
 
 
 def assumed(declared: PgType, modes: Modes) -> Wire:
     """How Debezium encodes a declared type, for events that carry no schema."""
     match declared.family:
+        case "numeric" if declared.name == "bigint unsigned":  # as a decimal, it is text or bytes
+            wire = Wire("int64", DECIMAL, source_type=declared.name)
+        case "timestamp" if declared.name == "timestamp_ns":
+            return assumed(replace(declared, name="timestamp", precision=9), modes)
         case "numeric" if modes.decimal != "precise":
             wire = Wire(modes.decimal)
         case "numeric" if declared.name == "money":

@@ -20,7 +20,8 @@ class Record(NamedTuple):
 
 
 def names():
-    return sorted(folder.name for folder in RECORDINGS.iterdir() if folder.is_dir())
+    """Those of Postgres. The rest are such as "other/mysql"."""
+    return sorted(folder.name for folder in RECORDINGS.iterdir() if (folder / "connector.json").exists())
 
 
 def formats(name):
@@ -35,7 +36,8 @@ def load(name, format="json"):
             line["topic"],
             None if line["key"] is None else to_bytes(line["key"]),
             None if line["value"] is None else to_bytes(line["value"]),
-            [(header, None if text is None else text.encode()) for header, text in line["headers"].items()],
+            [(header, None if text is None else text.encode()) for header, text in line["headers"].items()]
+            + [(header, base64.b64decode(text)) for header, text in line.get("binary_headers", {}).items()],
         )
         for line in _json_lines(RECORDINGS / name / _FILES[format])
     ]

@@ -92,7 +92,22 @@ def test_a_column_widens_only_to_a_type_that_loses_nothing(stored, seen, wider):
         ("numeric(3,2)", {"decimal.handling.mode": "double"}, [(1.005, NO_FIT), ("Infinity", NO_FIT)]),
         ("bit(4)", {}, [("EA==", NO_FIT)]),
         ("time", {}, [(86_400_000_001, NO_FIT), (-1, NO_FIT)]),
-        ("timestamp(9)", {}, [(1001, NO_FIT)]),
+        ("timestamp", {"time.precision.mode": "nanoseconds"}, [(1001, NO_FIT)]),
+        (
+            "timestamp(9)",
+            {},
+            [
+                (1001, "1970-01-01 00:00:00.000001001"),
+                ("2026-01-02T03:04:05.1234567+01:00", "2026-01-02 02:04:05.123456700"),
+                ("2026-01-02T03:04:05.1234567891Z", NO_FIT),
+                ("9999-12-31T00:00:00Z", NO_FIT),
+            ],
+        ),
+        (
+            "bigint unsigned",
+            {},
+            [(-1, 2**64 - 1), (1, 1), ("AP//////////", 2**64 - 1), (-(2**63) - 1, NO_FIT)],
+        ),
         (
             "timestamptz",
             {},

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ from pipeline.kafka.cluster import TIMEOUT, Cluster
 from pipeline.kafka.reader import Reader
 from pipeline.kafka.registry import Registry
 from pipeline.source.catalog import SAMPLE_ROWS, Relation, SourceColumn, elements, parsed
+from pipeline.tools.init import other_sources
 from pipeline.tools.init.draft import OUTBOX_TYPES
 
 NO_SCHEMA = (
@@ -26,9 +28,10 @@ NO_SCHEMA = (
     "as text. Correct them as \\d prints them."
 )
 
+_SCHEMA_CHANGES = 20_000  # how far back in their topic a table is looked for
 _TEXT_TYPES = {
     "uuid": r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}",
-    "timestamptz": r"\d{4}-\d\d-\d\dT[\d:.]+Z",
+    "timestamptz": r"\d{4}-\d\d-\d\dT[\d:.]+(Z|[-+]\d\d:\d\d)",
     "jsonb": r"(?s)\{.*\}|\[.*\]",
 }
 
@@ -42,6 +45,7 @@ class TopicSample:
         self._rows: list[dict[str, Any]] = []
         self._keys_seen: list[Any] = []
         self._outbox = False
+        self._last = b""
         self._schema: Schema | None = None
         for message in latest(config, topic):
             try:
@@ -59,8 +63,39 @@ class TopicSample:
             parts[-2] if len(parts) > 2 else "public",
             f"{parts[-1]}_events" if self._outbox else parts[-1],
         )
-        columns = {name: SourceColumn(name, self._type(name)) for name in self._rows[-1]}
+        self.notes = [NO_SCHEMA] * self.guessed
+        columns = {name: SourceColumn(name, spelled) for name, spelled in self._types(config).items()}
         self.relation: Relation = Relation(source, columns, self._key())
+
+    def _types(self, config: Config) -> dict[str, str]:
+        types = other_sources.with_nanoseconds(
+            {name: self._type(name) for name in self._rows[-1]}, self._column
+        )
+        source = self._source()
+        connector, declared = str(source.get("connector")), {}
+        if connector in other_sources.MYSQL:
+            declared = other_sources.declared_columns(self._events(config, str(source.get("name"))), source)
+            types = other_sources.mysql_types(
+                self._topic, types, self._schema.wires if self._schema else {}, declared
+            )
+        self.notes += other_sources.notes(connector, types, declared)
+        return types
+
+    def _source(self) -> dict[str, Any]:
+        """Where the last row came from, as far as its event says. An unwrapped row may have `__connector` and such."""
+        whole = {} if self._outbox else self._keys.decode(self._last)[0]
+        added = {
+            name.removeprefix(ADDED).removeprefix("source_"): whole[name]
+            for name in whole
+            if name.startswith(ADDED)
+        }
+        return whole["source"] if type(whole.get("source")) is dict else added
+
+    def _events(self, config: Config, topic: str) -> Iterator[Any]:
+        with suppress(BadUsage):  # there is no such topic
+            for message in latest(config, topic, _SCHEMA_CHANGES):
+                with suppress(Unusable):
+                    yield self._keys.decode(message.value() or b"null")[0]
 
     def _key(self) -> tuple[str, ...]:
         """The records' own. A part of it, or one that can be null, would merge rows."""
@@ -107,7 +142,7 @@ class TopicSample:
             return
         if row:
             self._rows.append(row)
-            self._schema = schema
+            self._schema, self._last = schema, data or b""
             self._keys_seen.append(key)
 
     def _column(self, name: str) -> list[Any]:
