@@ -70,13 +70,12 @@ def check_command(
     from pipeline.kafka.registry import Registry
     from pipeline.tools.schema import schema
     from pipeline.tools.schema.check import check
-    from pipeline.tools.schema.subject import level, versions
+    from pipeline.tools.schema.subject import level, referenced, versions
 
     if (len(files) == 1) != bool(subject):
         raise BadUsage("Give OLD.avsc and NEW.avsc, or NEW.avsc alone with --subject.")
     named = click.get_current_context().get_parameter_source("config_path") != ParameterSource.DEFAULT
     config = load_config(config_path) if named or config_path.exists() else parse_config({})
-    *earlier, new = map(schema.read, files)
 
     if subject:
         registry = Registry((parse_config({"registry": {"url": url}}) if url else config).registry)
@@ -84,6 +83,9 @@ def check_command(
             raise BadUsage("--subject needs a registry. Give --registry URL, or set registry.url.")
         mode = mode or level(registry, subject)
         earlier = versions(registry, subject, every=transitive or mode.endswith("_transitive"))
+        new = schema.read(files[0], referenced(registry, subject))
+    else:
+        *earlier, new = map(schema.read, files)
     mode = mode or config.registry.compatibility
     if transitive and mode in _DIRECTIONS:
         mode += "_transitive"

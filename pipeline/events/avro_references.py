@@ -3,15 +3,15 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-Definition = dict[str, Any]
+Definitions = dict[str, dict[str, Any]]  # by full name
 
 PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 _NAMED = ("record", "error", "enum", "fixed")
 
 
-def definitions(schemas: Iterable[Any]) -> dict[str, Definition]:
-    """Every named type in these schemas, by its full name. Of two the first counts."""
-    found: dict[str, Definition] = {}
+def definitions(schemas: Iterable[Any]) -> Definitions:
+    """Every named type in these schemas. Of two the first counts."""
+    found: Definitions = {}
 
     def note(schema: Any, namespace: str) -> Any:
         if _is_named(schema):
@@ -28,16 +28,18 @@ def definitions(schemas: Iterable[Any]) -> dict[str, Definition]:
 def inlined(schema: Any, define: Callable[[str], Any]) -> Any:
     """Avro wants each type defined once, where it is first used. `define` gives None for an unknown name."""
     defined: set[str] = set()
+    borrowed: list[str] = []
 
     def inline(schema: Any, namespace: str) -> Any:
         if isinstance(schema, str) and schema not in PRIMITIVES:
             name = _full_name(schema, namespace)
             if name in defined or not _is_named(definition := define(name)):
                 return schema
+            borrowed.append(name)
             schema = {"namespace": ""} | definition
         if _is_named(schema):
             name = _full_name(schema["name"], schema.get("namespace", namespace))
-            if name in defined:
+            if name in defined and borrowed:  # two schemas may each spell out a type that they share
                 return name
             defined.add(name)
             namespace = name.rpartition(".")[0]

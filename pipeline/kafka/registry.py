@@ -1,7 +1,6 @@
 """A client for Confluent's schema registry API, and for what Apicurio has only in its own."""
 
 import json
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,22 +9,16 @@ from uuid import UUID
 
 import urllib3
 
+from pipeline.common.apicurio import apicurio_url
 from pipeline.common.http_client import http_client
 from pipeline.config.settings import RegistrySettings
 from pipeline.errors import Halt, Unavailable
 from pipeline.events.avro_references import definitions, inlined
 from pipeline.events.framing import SchemaId
 
-_CONFLUENT_IN_APICURIO = re.compile(r"/apis/ccompat/v\d+$")
 _MOST_REFERENCES = 1000
 
 Document = tuple[str, list[str]]  # a schema's text, and the paths of those that it refers to
-
-
-def apicurio_url(url: str) -> str | None:
-    """Apicurio's own API, given the address at which it speaks Confluent's."""
-    own, found = _CONFLUENT_IN_APICURIO.subn("/apis/registry/v2", url)
-    return own if found else None
 
 
 class Registry:
@@ -41,9 +34,9 @@ class Registry:
             return _whole(self._confluent(f"/schemas/guids/{UUID(int=schema_id.value)}"), self._confluent)
         return _whole(self._apicurio(f"/ids/{schema_id.kind}s/{schema_id.value}"), self._apicurio)
 
-    def whole(self, answer: dict[str, Any]) -> str | None:
+    def whole(self, answer: dict[str, Any]) -> str:
         """The schema in one of the registry's answers, with all that it refers to."""
-        return _whole(_document(answer), self._confluent)
+        return _whole(_document(answer), self._confluent) or ""
 
     def request(self, method: str, path: str, body: Any = None) -> Any:
         """The registry's answer, or None where it says that it has no such schema, subject or version."""

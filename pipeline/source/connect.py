@@ -1,6 +1,7 @@
 """A client for Kafka Connect's REST API."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
@@ -12,6 +13,7 @@ from pipeline.config.settings import ConnectSettings
 from pipeline.errors import BadUsage, Unavailable
 from pipeline.source.connector_settings import Settings, masked
 from pipeline.source.failures import exception_classes, explained
+from pipeline.source.versions import Versions, apache_version, parse_version
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,19 @@ class Connect:
     def names(self) -> list[str]:
         return sorted(self._request("GET", ""))
 
+    def versions(self, connector_class: str) -> Versions:
+        """Of several releases of one plugin, a connector gets the newest unless it asks for another."""
+        short = connector_class.rpartition(".")[2].removesuffix("Connector")
+        plugins, about = self._about("/connector-plugins"), self._about("/")
+        found = [
+            parse_version(plugin.get("version"))
+            for plugin in (plugins if isinstance(plugins, list) else ())
+            if isinstance(plugin, dict) and str(plugin.get("class")).endswith(f".{short}Connector")
+        ]
+        return Versions(
+            max(found, default=()), apache_version(isinstance(about, dict) and about.get("version"))
+        )
+
     def state(self, name: str) -> ConnectorState:
         settings = self._request("GET", name, "config")
         if settings is None:
@@ -72,6 +87,13 @@ class Connect:
     def settings(self, name: str) -> Settings:
         """With their secrets, so only for putting them back. Empty if there is no such connector."""
         return self._request("GET", name, "config") or {}
+
+    def positions(self, name: str) -> list[int]:
+        """The lsns that Connect has stored for a connector."""
+        stored = self._request("GET", name, "offsets") or {"offsets": []}
+        return [
+            lsn for each in stored["offsets"] if isinstance(lsn := (each["offset"] or {}).get("lsn"), int)
+        ]
 
     def put(self, name: str, settings: Settings) -> None:
         """Creates the connector, or changes it. Connect first tries the settings against Postgres."""
@@ -92,6 +114,12 @@ class Connect:
 
     def delete(self, name: str) -> None:
         self._request("DELETE", name)
+
+    def _about(self, path: str) -> Any:
+        """None where there is no answer: a managed Connect, or a proxy, may offer only /connectors."""
+        with suppress(urllib3.exceptions.HTTPError, ValueError):
+            return self._http.request("GET", self.url + path).json()
+        return None
 
     def _request(self, method: str, name: str, action: str = "", body: Settings | None = None) -> Any:
         """The answer, or None where there is none or Connect has no such connector."""
@@ -138,7 +166,8 @@ def _without_secrets(message: str, settings: Mapping[str, str]) -> str:
 
 def _fix(message: str) -> str:
     if "AvroConverter" in message:
-        return "Add Confluent's Avro converter to Connect's plugin.path, or use the format json."
+        maker = "Apicurio" if "io.apicurio" in message.partition("could not be found")[0] else "Confluent"
+        return f"Add {maker}'s Avro converter to Connect's plugin.path, or use the format json."
     if "Failed to find any class" in message:
         return "Add Debezium's Postgres connector to Connect's plugin.path."
     return (

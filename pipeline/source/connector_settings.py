@@ -5,9 +5,16 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from pipeline.common.apicurio import apicurio_url
 from pipeline.config.settings import Config
 from pipeline.config.tables import TableSettings
 from pipeline.errors import BadUsage
+from pipeline.source.converters import (
+    APICURIO_AS_CONFLUENT,
+    APICURIO_CONVERTER,
+    CONFLUENT_CONVERTER,
+    JSON_CONVERTER,
+)
 from pipeline.types.wire import Modes
 
 Settings = dict[str, str]
@@ -266,19 +273,12 @@ def _converters(config: Config) -> Settings:
     if config.connect.format == "avro":
         if not config.registry.url:
             raise BadUsage("Avro needs a schema registry. Set registry.url in the config.")
-        converter = "io.confluent.connect.avro.AvroConverter"
-        own = {
-            "schema.registry.url": config.connect.registry_url or config.registry.url,
-            "ignore.default.for.nullables": "true",
-        }
-        if config.registry.user:
-            own["basic.auth.credentials.source"] = "USER_INFO"
-            own["basic.auth.user.info"] = (
-                f"{config.registry.user}:{config.registry.password.get_secret_value()}"
-            )
+        apicurio = config.connect.options.get("value.converter") == APICURIO_CONVERTER
+        converter = APICURIO_CONVERTER if apicurio else CONFLUENT_CONVERTER
+        own = _apicurio(config) if apicurio else _confluent(config)
         settings = {"schema.name.adjustment.mode": "avro", "field.name.adjustment.mode": "avro"}
     else:
-        converter = "org.apache.kafka.connect.json.JsonConverter"
+        converter = JSON_CONVERTER
         own = {
             "schemas.enable": "true" if config.connect.format == "json-schema" else "false",
             "replace.null.with.default": "false",
@@ -287,6 +287,29 @@ def _converters(config: Config) -> Settings:
     for part in ("key.converter", "value.converter"):
         settings |= {part: converter} | {f"{part}.{name}": value for name, value in own.items()}
     return settings
+
+
+def _confluent(config: Config) -> Settings:
+    registry = config.registry
+    own = {
+        "schema.registry.url": config.connect.registry_url or registry.url,
+        "ignore.default.for.nullables": "true",
+    }
+    if registry.user:
+        own["basic.auth.credentials.source"] = "USER_INFO"
+        own["basic.auth.user.info"] = f"{registry.user}:{registry.password.get_secret_value()}"
+    return own
+
+
+def _apicurio(config: Config) -> Settings:
+    registry = config.registry
+    if (url := apicurio_url(config.connect.registry_url or registry.url)) is None:
+        raise BadUsage("With Apicurio's converter, the registry's address must end in /apis/ccompat/v6.")
+    own = {"apicurio.registry.url": url, "apicurio.registry.auto-register": "true", **APICURIO_AS_CONFLUENT}
+    if registry.user:
+        own["apicurio.auth.username"] = registry.user
+        own["apicurio.auth.password"] = registry.password.get_secret_value()
+    return own
 
 
 def _modes(connector: Connector) -> Settings:

@@ -9,14 +9,16 @@ import psycopg
 
 from pipeline.clickhouse.server import Server
 from pipeline.config.settings import Config
-from pipeline.errors import Fatal, Problem, Unavailable
+from pipeline.errors import BadUsage, Fatal, Problem, Unavailable
 from pipeline.kafka.cluster import Cluster
 from pipeline.kafka.registry import Registry
 from pipeline.kafka.topic_sizes import raise_message_bytes
 from pipeline.source import connectors
-from pipeline.source.connect import ConnectorState
+from pipeline.source.connect import Connect, ConnectorState
 from pipeline.source.connector_settings import TOPIC_BYTES, Connector
+from pipeline.source.versions import unsupported
 from pipeline.tools import first_snapshot
+from pipeline.tools.lost_nulls import lost_nulls
 from pipeline.tools.sync import drift
 
 _SNAPSHOT_START_SECONDS = 30
@@ -33,6 +35,7 @@ def create(
     postgres: psycopg.Connection, config: Config, plan: connectors.Plan, *, keep_baselines: bool = True
 ) -> Created:
     """Goes on where Kafka is out of this machine's reach, since only Connect must reach it."""
+    _refuse_unfit(postgres, config, plan)
     if config.connect.format == "avro":
         _set_compatibility(config, plan.connector)
     created, earlier = Created(), None
@@ -60,6 +63,16 @@ def snapshot_trouble(config: Config, state: ConnectorState) -> tuple[str, str] |
         phase = first_snapshot.phase(first_snapshot.reports(config, state.settings))
         return first_snapshot.trouble(state.name, phase)
     return None
+
+
+def _refuse_unfit(postgres: psycopg.Connection, config: Config, plan: connectors.Plan) -> None:
+    """A connector that exists is still kept up to date, and `check` says what is wrong with it."""
+    if plan.before.settings:
+        return
+    versions = Connect(config.connect).versions(plan.settings["connector.class"])
+    unfit = next(unsupported(plan.settings, versions), None)
+    if unfit := unfit or lost_nulls(config, plan.connector, plan.settings, versions.debezium, postgres):
+        raise BadUsage(" ".join(unfit))
 
 
 def _keep_baselines(postgres: psycopg.Connection, config: Config, plan: connectors.Plan) -> list[str]:

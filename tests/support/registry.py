@@ -3,12 +3,15 @@
 import base64
 import json
 import threading
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from pipeline.demo.embedded.processes import free_port
 from tests.support import recordings
 from tests.support.tls import server_context
+
+CCOMPAT = "/apis/ccompat/v6"  # where Apicurio speaks this API
 
 
 class Registry:
@@ -20,6 +23,8 @@ class Registry:
     def __init__(self, recording=None, *, auth=None, ca_file=None):
         self.schemas = {}  # id: text
         self.subjects = {}  # subject: ids, oldest first
+        self.references = {}  # id: [(subject, version)]
+        self.apicurio = {}  # {a path of Apicurio's own API: its answer as text}
         self.compatibility = {None: "BACKWARD"}  # by subject; None is the global level
         self.requests = []
         self.failure = None
@@ -38,10 +43,11 @@ class Registry:
         for schema_id, entry in sorted(recordings.registered(recording).items()):
             self.register(entry["subject"], entry["schema"], schema_id)
 
-    def register(self, subject, schema, schema_id=None):
+    def register(self, subject, schema, schema_id=None, references=()):
         """Adds a schema (text or dict) as the subject's next version, and returns its id."""
         schema_id = schema_id or max(self.schemas, default=0) + 1
         self.schemas[schema_id] = schema if isinstance(schema, str) else json.dumps(schema)
+        self.references[schema_id] = references
         self.subjects.setdefault(subject, []).append(schema_id)
         return schema_id
 
@@ -73,10 +79,17 @@ class Registry:
             return _error(self.failure, "Failing as asked")
         if self.auth and authorization != "Basic " + base64.b64encode(":".join(self.auth).encode()).decode():
             return _error(401, "Unauthorized")
-        match [unquote(part) for part in url.path.strip("/").split("/")]:
+        match [unquote(part) for part in url.path.removeprefix(CCOMPAT).strip("/").split("/")]:
+            case ["apis", "registry", "v2", *path]:
+                if answer := self.apicurio.get("/" + "/".join(path)):
+                    return 200, json.loads(answer)
+                return 404, {"error_code": 404, "name": "ArtifactNotFoundException"}
+            case ["schemas", "guids", wanted]:
+                found = [number for number in self.schemas if str(guid(number)) == wanted]
+                return (200, self._schema(found[0])) if found else _error(40403, "Schema not found")
             case ["schemas", "ids", number]:
                 if number.isdigit() and int(number) in self.schemas:
-                    return 200, {"schema": self.schemas[int(number)]}
+                    return 200, self._schema(int(number))
                 return _error(40403, "Schema not found")
             case ["subjects"]:
                 return 200, list(self.subjects)
@@ -101,12 +114,18 @@ class Registry:
         if not 1 <= number <= len(ids):
             return _error(40402, "Version not found")
         schema_id = ids[number - 1]
-        return 200, {
-            "subject": subject,
-            "version": number,
-            "id": schema_id,
-            "schema": self.schemas[schema_id],
-        }
+        return 200, {"subject": subject, "version": number, "id": schema_id} | self._schema(schema_id)
+
+    def _schema(self, schema_id):
+        references = [
+            {"name": subject, "subject": subject, "version": version}
+            for subject, version in self.references.get(schema_id, ())
+        ]
+        return {"schema": self.schemas[schema_id]} | ({"references": references} if references else {})
+
+
+def guid(schema_id):
+    return uuid.uuid5(uuid.NAMESPACE_OID, str(schema_id))
 
 
 def _error(code, message):

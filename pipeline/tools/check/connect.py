@@ -4,6 +4,7 @@ import re
 import shlex
 from contextlib import suppress
 
+from pipeline.common.apicurio import apicurio_url
 from pipeline.config.settings import Config
 from pipeline.errors import BadUsage, Unavailable
 from pipeline.source import fitness, replication
@@ -11,6 +12,9 @@ from pipeline.source.connect import Connect, ConnectorState
 from pipeline.source.connection import postgres_connection
 from pipeline.source.connector_settings import MODES, Connector, Settings, connectors, in_list
 from pipeline.source.connectors import captures, lost_slot, trouble
+from pipeline.source.converters import is_apicurio, misread_framings, null_settings, transforms
+from pipeline.source.other_connectors import Loss, database_of, losses
+from pipeline.tools.check.connector_parts import check_parts
 from pipeline.tools.check.connector_risks import check_risks
 from pipeline.tools.check.findings import SECONDS, Finding, Findings, ok, problem, skipped, warning
 from pipeline.tools.connector import snapshot_trouble
@@ -52,6 +56,9 @@ def check_connect(config: Config) -> Findings:
             yield problem("connector", f"{message}.", fix + other)
         if state.settings:
             yield from check_settings(config, connector, state)
+            yield from check_parts(
+                config, connector, state, connect.versions(state.settings.get("connector.class", ""))
+            )
     with suppress(BadUsage, Unavailable):  # another section says that Postgres is away, or not configured
         yield from _source(config, states)
 
@@ -81,7 +88,7 @@ def check_settings(config: Config, connector: Connector, state: ConnectorState) 
     left_out = {word.strip() for word in settings.get("skipped.operations", "t").lower().split(",")}
     if lost := [_OPERATIONS[op] for op in ("c" if connector.outbox else _OPERATIONS) if op in left_out]:
         yield harm("skipped-operations", f"skips {' and '.join(lost)}", "skipped.operations", "none")
-    for name, safe in _null_settings(settings).items():
+    for name, safe in null_settings(settings).items():
         if settings.get(name, "").lower() != safe:
             yield harm("null-replaced", "sends a column's default in place of a NULL", name, safe)
     if "value.converter" not in settings:
@@ -93,37 +100,31 @@ def check_settings(config: Config, connector: Connector, state: ConnectorState) 
                 yield level(
                     "lossy-setting", f"The connector {state.name} {does}.", f"Set its {name} to {safe}."
                 )
+    for does, cure in misread_framings(settings):
+        yield problem("framing", f"The connector {state.name} {does}.", Loss(does, cure).fix)
+    for loss in losses(settings):
+        yield warning("lossy-setting", f"The connector {state.name} {loss.does}.", loss.fix)
+    if not connector.outbox:
+        yield from _changes(state)
+    yield from _tables(config, connector, state)
+    if database_of(settings) == "postgres":
+        yield from _names(config, connector, state)
+        yield from check_risks(config, connector, state)
+
+
+def _names(config: Config, connector: Connector, state: ConnectorState) -> Findings:
     for name, expected, default, own in (
         ("publication.name", config.connect.publication, "dbz_publication", "publication"),
         ("slot.name", connector.slot, "debezium", "slot"),
     ):
-        if (actual := settings.get(name, default)) != expected:
+        if (actual := state.settings.get(name, default)) != expected:
             message = f"The connector {state.name} has {name} = {actual}, and {expected} is what was checked."
             yield warning("other-name", message, f"Make connect.{own} agree.")
-    if not connector.outbox:
-        yield from _changes(state)
-    yield from _tables(config, connector, state)
-    yield from check_risks(config, connector, state)
-
-
-def _null_settings(settings: Settings) -> Settings:
-    """What each converter and transform needs, so that a NULL stays one."""
-    needed = {}
-    if settings.get("value.converter", "").endswith(".JsonConverter"):
-        needed["value.converter.replace.null.with.default"] = "false"
-    if settings.get("value.converter") == "io.confluent.connect.avro.AvroConverter":
-        needed["value.converter.ignore.default.for.nullables"] = "true"
-    return needed | {f"{unwrap}.replace.null.with.default": "false" for unwrap in _unwrapping(settings)}
-
-
-def _unwrapping(settings: Settings) -> list[str]:
-    transforms = (f"transforms.{name.strip()}" for name in settings.get("transforms", "").split(","))
-    return [name for name in transforms if settings.get(f"{name}.type", "").endswith("ExtractNewRecordState")]
 
 
 def _changes(state: ConnectorState) -> Findings:
     settings, who = state.settings, f"The connector {state.name}"
-    for unwrap in _unwrapping(settings):
+    for unwrap in transforms(settings, "ExtractNewRecordState"):
         yield warning("unwrapped", f"{who} unwraps its events, which drops truncates.", f"Remove {unwrap}.")
         if settings.get(name := f"{unwrap}.delete.tombstone.handling.mode", "").lower() == "drop":
             yield problem("lossy-setting", f"{who} drops deletes.", f"Set its {name} to rewrite.")
@@ -138,6 +139,9 @@ def _tables(config: Config, connector: Connector, state: ConnectorState) -> Find
     schemaless = settings.get("value.converter.schemas.enable", "").lower() == "false"
     if converter.endswith("AvroConverter") and not config.registry.url:
         yield problem("registry", f"{who} sends Avro, and the config has no registry.", "Set registry.url.")
+    elif is_apicurio(settings) and config.registry.url and not apicurio_url(config.registry.url):
+        message = f"{who} uses Apicurio, and registry.url is not Apicurio's address for Confluent's API."
+        yield warning("registry", message, "Make registry.url end in /apis/ccompat/v6.")
     for (name, table), source in zip(connector.tables.items(), connector.sources, strict=True):
         if not captures(state, source):
             fix = f"Run `brew-cdc connector create`, then `brew-cdc connector snapshot {shlex.quote(name)}`."

@@ -1,7 +1,10 @@
 """An Avro schema that has been read and found valid."""
 
 import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +12,15 @@ import fastavro
 from fastavro.schema import SchemaParseException, UnknownType
 
 from pipeline.errors import BadUsage
+from pipeline.events import avro_references
+from pipeline.events.avro_references import Definitions, inlined
 
 MAX_BYTES = 8 << 20
 MAX_NESTING = 100
+_TOO_DEEP = f"it nests more than {MAX_NESTING} levels deep"
 
-PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
+PRIMITIVES = avro_references.PRIMITIVES
+_NAME = re.compile(r"[\w.]{1,200}", re.ASCII)
 
 Node = dict[str, Any]
 
@@ -34,21 +41,33 @@ class Schema:
         return dict(written)
 
 
-def read(path: Path) -> Schema:
+def read(path: Path, known: Definitions | None = None) -> Schema:
+    """A type that it only names is taken from `<its full name>.avsc` beside it, or else from those `known`."""
+
+    def define(name: str) -> Any:
+        if _NAME.fullmatch(name) and (beside := path.with_name(f"{name}.avsc")).is_file():
+            return _loaded(_bytes(beside), str(beside))
+        return (known or {}).get(name)
+
+    return parse(_bytes(path), str(path), define)
+
+
+def _bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            return parse(file.read(MAX_BYTES + 1), str(path))
+            return file.read(MAX_BYTES + 1)
     except OSError as error:
         raise BadUsage(f"Cannot read {path}: {error.strerror}. Give the path of an .avsc file.") from None
 
 
-def parse(text: str | bytes, origin: str) -> Schema:
-    def refuse(why: str) -> BadUsage:
-        return BadUsage(f"{origin} is not a usable Avro schema: {why}.")
+def _refusal(origin: str, why: str) -> BadUsage:
+    return BadUsage(f"{origin} is not a usable Avro schema: {why}.")
 
+
+def _loaded(text: str | bytes, origin: str) -> Any:
+    refuse = partial(_refusal, origin)
     if len(text) > MAX_BYTES:
         raise refuse(f"it is larger than {MAX_BYTES >> 20} MB")
-    too_deep = f"it nests more than {MAX_NESTING} levels deep"
     try:
         source = json.loads(text)  # given bytes, this sees through a BOM and UTF-16
         if isinstance(source, dict) and "type" not in source and isinstance(source.get("schema"), str):
@@ -58,16 +77,30 @@ def parse(text: str | bytes, origin: str) -> Schema:
     except ValueError:
         raise refuse("it is not JSON in UTF-8") from None
     except RecursionError:
-        raise refuse(too_deep) from None
+        raise refuse(_TOO_DEEP) from None
     if _nesting(source) > MAX_NESTING:
-        raise refuse(too_deep)
+        raise refuse(_TOO_DEEP)
+    return source
+
+
+def parse(text: str | bytes, origin: str, define: Callable[[str], Any] | None = None) -> Schema:
+    refuse, source = partial(_refusal, origin), _loaded(text, origin)
+    if define:
+        try:
+            source = inlined(source, define)
+        except RecursionError:
+            raise refuse(_TOO_DEEP) from None
+        if _nesting(source) > MAX_NESTING:
+            raise refuse(_TOO_DEEP)
 
     named: dict[str, Any] = {}
     try:
         root = fastavro.parse_schema(source, named)
     except UnknownType as error:
         name = error.name.get("type") if isinstance(error.name, dict) else error.name
-        raise refuse(f"the type {name!r} is not defined in it") from None
+        raise refuse(
+            f"the type {name!r} is not defined in it, nor in a file of that name beside it"
+        ) from None
     except SchemaParseException as error:
         raise refuse(str(error)[:200].rstrip(".")) from None
     except KeyError as error:

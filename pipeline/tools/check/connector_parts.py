@@ -1,0 +1,34 @@
+"""What depends on the releases of Debezium, Kafka Connect and the converter, and not on a setting alone."""
+
+from contextlib import ExitStack, suppress
+
+from pipeline.config.settings import Config
+from pipeline.errors import BadUsage, Unavailable
+from pipeline.source.connect import ConnectorState
+from pipeline.source.connection import postgres_connection
+from pipeline.source.connector_settings import Connector
+from pipeline.source.converters import null_replacers
+from pipeline.source.other_connectors import database_of
+from pipeline.source.versions import TESTED_DEBEZIUM, Versions, is_tested, spelled, unsupported
+from pipeline.tools.check.findings import Findings, problem, warning
+from pipeline.tools.lost_nulls import lost_nulls
+
+
+def check_parts(config: Config, connector: Connector, state: ConnectorState, versions: Versions) -> Findings:
+    settings = state.settings
+    for cause, fix in unsupported(settings, versions):
+        yield problem("too-old", f"In the connector {state.name}: {cause}", fix)
+    if versions.debezium and not is_tested(versions.debezium):
+        tested = " to ".join(map(spelled, TESTED_DEBEZIUM))
+        message = (
+            f"The connector {state.name} runs on Debezium {spelled(versions.debezium)}, which is untested."
+        )
+        yield warning("untested", message, f"Use Debezium {tested}, or run `brew-cdc verify` often.")
+    if any(null_replacers(settings, versions.debezium)):
+        with ExitStack() as opened:
+            postgres = None
+            with suppress(BadUsage, Unavailable):  # another section says that it is away, or not configured
+                if database_of(settings) == "postgres":
+                    postgres = opened.enter_context(postgres_connection(config.dsn()))
+            if found := lost_nulls(config, connector, settings, versions.debezium, postgres):
+                yield problem("null-replaced", *found)
