@@ -185,5 +185,6 @@ def read(name: str) -> Name:
     found = list(vocabulary.phrases(vocabulary.spelled_out(parts)))
     head_first = any(part in vocabulary.head_first and len(part) > 2 for part in parts)
     if len(found) == 2 and found[0].text in ("type", "code", "id", "number"):  # as in type_client
-        head_first |= bool(found[1].groups & {"person", "thing", "organisation"})
+        of_a_noun = bool(found[1].groups & {"person", "thing", "organisation"})
+        head_first |= of_a_noun or (found[0].text == "type" and not found[1].groups)
     return Name(tuple(reversed(found) if head_first else found))

@@ -12,7 +12,7 @@ from pipeline.tools.init.subject import CONTACT, About, Subject, is_doer, unpref
 Abouts = Mapping[SourceTable, About]
 
 _NOUNS = ("person", "organisation", "site", "thing", "record", "sensitive", "category")
-_SENSITIVE = ("sensitive", "trait", "income", "gender", "own_trait")
+_SENSITIVE = ("sensitive", "trait", "income", "gender")
 
 
 def subjects(relations: Mapping[SourceTable, Relation]) -> dict[SourceTable, Subject]:
@@ -26,7 +26,7 @@ def subjects(relations: Mapping[SourceTable, Relation]) -> dict[SourceTable, Sub
         about = {source: table.about(before, source in referred) for source, table in tables.items()}
         if about == before:
             break
-    lists = {each for each in tables if about[each] is About.THING and tables[each].name.has(*_SENSITIVE)}
+    lists = {source: table.name for source, table in tables.items() if about[source] is About.THING}
     return {source: table.subject(about[source], lists) for source, table in tables.items()}
 
 
@@ -52,8 +52,13 @@ class _Table:
         if kind and kind.family != "text" and not (own and self._lists_people({})):
             self.references[column] = parent
 
-    def subject(self, about: About, sensitive_lists: set[SourceTable]) -> Subject:
-        telling = frozenset(column for column, parent in self.references.items() if parent in sensitive_lists)
+    def subject(self, about: About, lists: Mapping[SourceTable, Name]) -> Subject:
+        groups = (*_SENSITIVE, "own_trait") if about is About.PERSON else _SENSITIVE
+        telling = frozenset(
+            column
+            for column, parent in self.references.items()
+            if parent in lists and (lists[parent].has(*groups) or self._columns[column].has("trait", "gender"))
+        )
         return Subject(about, self.name, self._prefix, self.references, telling)
 
     def about(self, others: Abouts, referred: bool) -> About:

@@ -9,6 +9,7 @@ from pipeline.tools.init.subject import About, Subject, is_doer
 
 THINGS = ("thing", "site", "organisation", "category")
 
+_PLAIN_THINGS = ("ware", "site", "organisation", "category")
 _LONGEST_CATEGORY = 60
 _MAYBE_A_NAME = Hint(NAME, "its name suggests a name, perhaps a person's", False)
 
@@ -47,7 +48,7 @@ def _is_plain_code(column: Name, texts: Sequence[str], table: Subject) -> bool:
     if whose.has("person"):
         return False
     if table.about is About.PERSON:
-        return whose.is_a(*THINGS)
+        return whose.is_a(*_PLAIN_THINGS)
     if not table.has_people:
         return True
     # An invoice's number, and not a card's.
@@ -67,6 +68,8 @@ def _names_a_thing(column: Name, table: Subject) -> bool:
         return False
     if table.about is About.PERSON:  # whose school or company may tell who they are
         return whose.is_a("category")
+    if table.has_people and not column.is_a("label"):  # a `panel` or a `field` may hold anything
+        return whose.is_a(*_PLAIN_THINGS)
     return whose.is_a(*THINGS) or (not table.has_people and column.without("other").is_a("label"))
 
 
