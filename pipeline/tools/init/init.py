@@ -226,7 +226,7 @@ def _beyond_sql(config: Config, relations: dict[SourceTable, Relation]) -> Itera
 
 
 def from_topics(file: ConfigFile, topics: tuple[str, ...]) -> Outcome:
-    from pipeline.tools.init.topics import NO_SCHEMA, TopicSample  # Kafka's client is slow to import
+    from pipeline.tools.init.topics import TopicSample  # Kafka's client is slow to import
 
     if odd := [topic for topic in topics if not re.fullmatch(r"[\w-][\w.-]*", topic, re.ASCII)]:
         raise BadUsage(f"{odd[0]!r} is not a topic's name. Name one such as brew.cdc.public.customers.")
@@ -247,9 +247,9 @@ def from_topics(file: ConfigFile, topics: tuple[str, ...]) -> Outcome:
     drafts = drafter.finish()
     warnings = ["Events do not show foreign keys: add `ties`, and give both ends one rule."]
     for draft in drafts:
-        if by_source[draft.relation.source].guessed:
-            draft.notes.append(NO_SCHEMA)
-            warnings.append(f"{draft.name}: {NO_SCHEMA}")
+        for note in by_source[draft.relation.source].notes:
+            draft.notes.append(note)
+            warnings.append(f"{draft.name}: {note}")
     return Outcome(_written(file, text, drafts)[0], drafts, warnings)
 
 

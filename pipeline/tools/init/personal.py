@@ -168,7 +168,9 @@ def _of_a_person(column: Name, family: str, values: Sequence[Any], table: Subjec
     if family == "text" and column.has("own_identifier") and not texts.is_category(column):
         return named(IDENTIFIER, False)
     unknown = any(not word.groups for word in column.words)
-    measured = family in ("boolean", *_ANY_NUMBER) and not (column.has("about") or column.is_a("amount", "category"))
+    measured = family in ("boolean", *_ANY_NUMBER) and not (
+        column.has("about") or column.is_a("amount", "category")
+    )
     if unknown and (
         measured or column.head.text == "status" or (table.name.has("patient") and family not in _TIMES)
     ):

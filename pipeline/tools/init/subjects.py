@@ -57,12 +57,15 @@ class _Table:
         telling = frozenset(
             column
             for column, parent in self.references.items()
-            if parent in lists and (lists[parent].has(*groups) or self._columns[column].has("trait", "gender"))
+            if parent in lists
+            and (lists[parent].has(*groups) or self._columns[column].has("trait", "gender"))
         )
         return Subject(about, self.name, self._prefix, self.references, telling)
 
     def about(self, others: Abouts, referred: bool) -> About:
         name, owners = self.name, self._owners(others)
+        if name.head.text == "account" and self._is_chart_of_accounts(owners):
+            return About.THING
         if self._lists_people(others):
             return About.PERSON
         if name.has(*_SENSITIVE) and (owners or not name.is_a("category", "organisation", "site")):
@@ -84,7 +87,8 @@ class _Table:
         if name.is_a("site"):
             return About.SITE
         if name.is_a(*_NOUNS):  # a resource that has a phone is somebody
-            return About.RECORD if self._has_alone("email", "phone") else About.THING
+            somebody = self._has_alone("email", "phone") and not name.is_a("category")
+            return About.RECORD if somebody else About.THING
         return self._about_the_unknown(referred)
 
     def _about_the_unknown(self, referred: bool) -> About:
@@ -96,6 +100,10 @@ class _Table:
         return (
             About.THING if noun.groups or referred or self._has("catalogue", "description") else About.RECORD
         )
+
+    def _is_chart_of_accounts(self, owners: list[Name]) -> bool:
+        coded = any(name.spelled in ("code", "account_code") for name in self._columns.values())
+        return coded and self._has("category") and not (owners or self._has(*CONTACT, "birth"))
 
     def _has(self, *groups: str) -> bool:
         return any(
