@@ -60,13 +60,13 @@ class Postgres(Server):
             os.chown(self.directory, nobody.pw_uid, nobody.pw_gid)
 
     @property
-    def _maintenance(self) -> Database:
+    def maintenance(self) -> Database:
         return Database("postgres", self.port)
 
     def create_database(self, name: str = "", *, brew: bool = True) -> Database:
         """A new database, by default with a name of its own and Brew's tables and publication."""
         database = Database(name or f"brew_{secrets.token_hex(4)}", self.port)
-        self._maintenance.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(database.name)))
+        self.maintenance.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(database.name)))
         if brew:
             database.execute((SQL / "postgres" / "brew.sql").read_text())
         return database
@@ -120,7 +120,7 @@ class Postgres(Server):
 
     def _answers(self) -> bool:
         try:
-            return bool(self._maintenance.execute("SELECT 1"))
+            return bool(self.maintenance.execute("SELECT 1"))
         except psycopg.OperationalError:
             return False
 
@@ -136,7 +136,7 @@ class Standby(Postgres):
         """The primary crashes. This server is promoted, and answers at the primary's address."""
         self.primary.kill()
         self.start()
-        self._maintenance.execute("SELECT pg_promote()")
+        self.maintenance.execute("SELECT pg_promote()")
         self.stop()
         self.port = self.primary.port
         self.start()
@@ -145,7 +145,7 @@ class Standby(Postgres):
         return self.primary._programs
 
     def _initialize(self, data: Path) -> None:
-        source = [f"--dbname={self.primary._maintenance.dsn}", "--slot=standby", "--create-slot"]
+        source = [f"--dbname={self.primary.maintenance.dsn}", "--slot=standby", "--create-slot"]
         options = [f"--pgdata={data}", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
         backup = [str(self._programs / "pg_basebackup"), *source, *options]
         run_tool(backup, "pg_basebackup", cwd=self.directory, **self._account)

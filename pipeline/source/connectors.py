@@ -8,7 +8,7 @@ import psycopg
 
 from pipeline.config.settings import Config
 from pipeline.errors import BadUsage, Unavailable
-from pipeline.source import fitness, replication
+from pipeline.source import failover, fitness, replication
 from pipeline.source.catalog import domains_over_enums
 from pipeline.source.connect import Connect, ConnectorState
 from pipeline.source.connector_settings import (
@@ -95,12 +95,19 @@ def create(postgres: psycopg.Connection, config: Config, plan: Plan, *, start_ov
         "SELECT active_pid FROM pg_replication_slots WHERE slot_name = %s AND confirmed_flush_lsn IS NOT NULL"
     )
     old_reader = postgres.execute(reader, [slot]).fetchone()
-    if start_over:
+    converts = failover.is_wanted(plan.settings) and failover.is_left_behind(postgres, slot)
+    if start_over or converts:
         _stop(postgres, connect, plan.connector)
-        connect.forget_position(name)
-    connect.put(name, plan.settings)
-    if start_over:
-        connect.resume(name)
+    try:
+        if start_over:
+            connect.forget_position(name)
+        if converts:
+            failover.convert(config.dsn(), slot)
+        connect.put(name, plan.settings)
+    finally:
+        if start_over or converts:
+            connect.resume(name)
+    if start_over or converts:
         _wait(lambda: connect.state(name).state != "STOPPED")
     elif plan.changed and plan.before.running and old_reader != (None,):
         # Until the old task has gone, it would take a snapshot signal for a new table, and drop it.

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 import pytest
 import urllib3
 
+from pipeline.clickhouse.erasure.replicas import wait_for_inserts
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal
 from pipeline.config.load import parse_config
@@ -14,7 +15,6 @@ from pipeline.demo.embedded.clickhouse import EmbeddedClickHouse
 from pipeline.demo.embedded.processes import free_port
 from pipeline.errors import Unavailable
 from pipeline.tools.check.clickhouse import check_clickhouse
-from pipeline.tools.erasure.stored import wait_for_inserts
 from stack.zookeeper import ZooKeeper
 from tests.clickhouse.test_analysts import users_from_roles
 from tests.support.events import SECRET

@@ -23,6 +23,7 @@ _SHOP = """
     SELECT n, 1 + n % 50, 'paid', n / 4.0, timestamptz '2026-01-01Z' + n * interval '1 day', '09:30'
     FROM generate_series(1, 200) n;
 """
+_DESIGN = {"order_by": ["toDate(placed_at)"], "partition_by": "toYYYYMM(placed_at)"}
 _ORDERS = "SELECT id, customer_id, status, total FROM {} ORDER BY id"
 
 
@@ -58,7 +59,7 @@ class Walkthrough(Site):
     def init(self):
         self.database.execute(_SHOP)
         self.command("init")
-        self.edit({"tables": {"orders": {"columns": {"status": {"rule": "keep"}}}}})
+        self.edit({"tables": {"orders": {"columns": {"status": {"rule": "keep"}}, **_DESIGN}}})
         self.edit(self.settings)
 
     def load(self):
@@ -68,6 +69,7 @@ class Walkthrough(Site):
 
     def follow(self):
         self.worker = self.start()
+        self.wait_until_settled()
         self.change("""
             INSERT INTO customers VALUES (51, 'ada@example.com', 'Ada', NULL, NULL);
             INSERT INTO orders VALUES (201, 51, NULL, -0.01, now(), NULL);
@@ -80,6 +82,7 @@ class Walkthrough(Site):
 
     def rebuild(self):
         self.command("rebuild", "orders", "--from-postgres")
+        self.wait_until_settled()
         self.change("UPDATE orders SET total = total + 1 WHERE id < 20")
         self.command("rebuild", "customers", "--snapshot", seconds=300)
         eventually(lambda: self.value("SELECT count() FROM $db.customers"), 51)
@@ -102,6 +105,7 @@ class Walkthrough(Site):
         assert self.sql("SELECT DISTINCT parcels FROM $db.orders") == [{"parcels": 3}]
 
     def verify(self):
+        self.wait_until_settled()
         self.command("verify")
         findings = self.json("check", code=None)["findings"]
         assert [each for each in findings if each["level"] == "problem" or each["kind"] == "untested"] == []
@@ -114,6 +118,10 @@ class Walkthrough(Site):
         """Returns once the worker has copied what they did to the orders."""
         self.database.execute(statements)
         eventually(self.copied_orders, self.source_orders(), 180)
+
+    def wait_until_settled(self):
+        """Until the view of the orders reads a copy in the order of their design."""
+        eventually(lambda: "__settled" in str(self.sql("EXPLAIN SELECT id FROM $db.orders")), True, 120)
 
     def source_orders(self):
         return [

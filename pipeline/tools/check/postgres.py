@@ -15,6 +15,7 @@ from pipeline.source.connector_settings import SourceTable, connectors, signal_t
 from pipeline.source.connectors import lost_slot
 from pipeline.source.hosting import hosting
 from pipeline.source.replication import quoted
+from pipeline.tools.check.failover import check_failover
 from pipeline.tools.check.findings import LOADING, Findings, ok, problem, skipped, warning
 from pipeline.tools.check.tested import check_release
 
@@ -52,6 +53,7 @@ def _findings(config: Config) -> Findings:
         for relation, table in copied:
             yield from _table(postgres, relation, table, config.connect.publication)
         yield from _slots(postgres, config)
+        yield from check_failover(postgres, config)
 
 
 def _server(postgres: psycopg.Connection, config: Config) -> Findings:

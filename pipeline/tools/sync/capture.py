@@ -9,7 +9,7 @@ import psycopg
 
 from pipeline.config.settings import Config
 from pipeline.errors import Problem
-from pipeline.source import connectors, keys, replication
+from pipeline.source import connectors, failover, keys, replication
 from pipeline.source.connect import Connect, ConnectorState
 from pipeline.source.connector_settings import Connector, Settings, table_regex
 from pipeline.source.connector_settings import connectors as connectors_of
@@ -22,7 +22,7 @@ _INCLUDE = "table.include.list"
 class Work:
     connector: Connector
     state: ConnectorState
-    kind: Literal["create", "replace", "change", "restart"]
+    kind: Literal["create", "replace", "rewind", "change", "restart"]
     tables: list[str]  # those whose changes it does not send yet
     changes: Settings
 
@@ -31,6 +31,7 @@ class Work:
         return {
             "create": f"Create the connector {name}, with the slot {slot}.",
             "replace": f"Make the connector {name} and its lost slot {slot} anew.",
+            "rewind": f"Set the connector {name} back to its slot: Postgres has gone back behind it.",
             "change": f"Change {' and '.join(self.changes)} of the connector {name}.",
             "restart": f"Restart the connector {name}, which has failed.",
         }[self.kind]
@@ -56,7 +57,10 @@ def needed(
             }
             changes = _changes(config, state, [table_regex(source) for source in lacking.values()])
             unreachable = not all(connectors.captures(_with(state, changes), s) for s in lacking.values())
-            if unreachable:
+            if each.slot in slots and failover.skips_changes(postgres, connect, each.name):
+                # With no position, it would take its first snapshot again.
+                work.append(Work(each, state, "rewind", everything, changes | {"snapshot.mode": "no_data"}))
+            elif unreachable:
                 troubles.append(
                     f"A list in the settings of the connector {each.name} keeps out {', '.join(lacking)}. Change it."
                 )
@@ -74,9 +78,10 @@ def needed(
 def carry_out(postgres: psycopg.Connection, config: Config, work: Work) -> list[str]:
     """Returns warnings. A new connector takes no snapshot: the rows come straight from Postgres."""
     connect = Connect(config.connect)
-    if work.kind in ("change", "restart"):
+    if work.kind in ("rewind", "change", "restart"):
         settings = connect.settings(work.connector.name) | work.changes
-        connectors.create(postgres, config, connectors.Plan(work.connector, work.state, settings))
+        plan = connectors.Plan(work.connector, work.state, settings)
+        connectors.create(postgres, config, plan, start_over=work.kind == "rewind")
         return []
     own = config.connect.model_copy(update={"snapshot_mode": "no_data", "topic_prefix": config.topic_prefix})
     config = config.model_copy(update={"connect": own})

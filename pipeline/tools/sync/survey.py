@@ -7,12 +7,13 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from pipeline.clickhouse import catalog as stored_catalog
-from pipeline.clickhouse import fingerprints
+from pipeline.clickhouse import fingerprints, tables
 from pipeline.clickhouse.catalog import Generations
 from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import literal
 from pipeline.config.settings import Config
 from pipeline.rows.layout import Layout
-from pipeline.source import catalog, replication
+from pipeline.source import catalog, failover, replication
 from pipeline.source.catalog import Relation
 from pipeline.source.connector_settings import SourceTable, connectors
 from pipeline.source.fingerprint import Fingerprint, read_fingerprints
@@ -42,6 +43,7 @@ class Survey:
     every_action: bool  # whether the publication has inserts, updates and deletes
     slotless: set[str]  # the tables whose slot is missing or lost
     empty_parts: set[int]  # new partitions that have never had a row
+    ahead: set[str]  # the tables whose stored lsns the Postgres that took over has yet to reach
 
     @property
     def fed(self) -> list[str]:
@@ -92,6 +94,13 @@ def survey(config: Config, server: Server, postgres: psycopg.Connection) -> Surv
             if oid not in before[name].parts and part.file in (0, oid)
         ]
         empty = _empty(postgres, new_parts)
+    ahead = {
+        name
+        for name in now.keys() & before.keys()
+        if (live := stored[name].live)
+        and has_other_wal(before[name], now[name])
+        and failover.is_unreached(postgres, _highest_lsn(server, live))
+    }
     return Survey(
         config,
         at,
@@ -107,6 +116,26 @@ def survey(config: Config, server: Server, postgres: psycopg.Connection) -> Surv
         publication != (False,),
         slotless,
         empty,
+        ahead,
+    )
+
+
+def has_other_wal(before: Fingerprint, now: Fingerprint) -> bool:
+    """A timeline is unknown on a standby, and where a hosted service hides it."""
+    return before.system != now.system or bool(
+        before.timeline and now.timeline and before.timeline != now.timeline
+    )
+
+
+def _highest_lsn(server: Server, live: Layout) -> int:
+    """Of the latest epoch, whose changes beat all earlier ones."""
+    own = f"table = {literal(live.table)}"
+    return int(
+        server.value(
+            f"SELECT max(high) FROM {server.cdc}.processed_offsets "
+            f"WHERE {own} AND table_id = {literal(tables.identity(server, live))} "
+            f"AND epoch >= (SELECT max(epoch) FROM {server.cdc}.version_marks WHERE {own})"
+        )
     )
 
 

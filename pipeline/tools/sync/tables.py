@@ -6,7 +6,7 @@ from pipeline.source.connector_settings import plain_topic
 from pipeline.source.fingerprint import Fingerprint
 from pipeline.tools.sync.changes import Drift, Mend
 from pipeline.tools.sync.columns import Columns, by_hand
-from pipeline.tools.sync.survey import Survey
+from pipeline.tools.sync.survey import Survey, has_other_wal
 
 _SEE_CHECK = "`brew-cdc check` says what to do."
 
@@ -37,8 +37,8 @@ def table_drift(survey: Survey, name: str) -> Drift:
             drift.note(
                 "its place in the publication has changed, so changes may have been missed", Mend.COMPARE
             )
-        if before and before.timeline != now.timeline and before.timeline and now.timeline:
-            drift.note("Postgres has failed over or was restored", Mend.COMPARE)
+    if before and has_other_wal(before, now) and table.envelope != "outbox":
+        _other_wal(survey, name, "Postgres has failed over or was restored", drift)
     return drift
 
 
@@ -74,13 +74,25 @@ def _follow_name(
 
 def _replaced(survey: Survey, name: str, baseline: Fingerprint, now: Fingerprint, drift: Drift) -> None:
     if baseline.system != now.system:
-        drift.note("it is in another Postgres cluster now, as after a restore or an upgrade", Mend.COMPARE)
+        _other_wal(
+            survey, name, "it is in another Postgres cluster now, as after a restore or an upgrade", drift
+        )
         return
     drift.note("another table has taken its name", Mend.REWRITE)
     rules = {column.name: column.rule for column in now.columns}
     for other, its in survey.baselines.items():
         if its.oid == now.oid and any(rules.get(c.name, c.rule) != c.rule for c in its.columns):
             drift.cures.append(f"That table was copied as {other}, under other rules. So {by_hand(name)}")
+
+
+def _other_wal(survey: Survey, name: str, words: str, drift: Drift) -> None:
+    """Its lsns may be lower than those of stored or unread events, so a row that is equal now could never change."""
+    cure = (
+        "Its new changes would lose to the old ones, and a load would end its history. Stop the workers, run "
+        "`brew-cdc restored`, start them, and run `brew-cdc sync` again."
+    )
+    live, drift.ahead = survey.live(name), name in survey.ahead
+    drift.note(words, Mend.REWRITE, cure if drift.ahead and live and live.history else "")
 
 
 def _follow_storage(survey: Survey, before: Fingerprint, now: Fingerprint, drift: Drift) -> None:
