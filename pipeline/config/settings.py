@@ -196,7 +196,7 @@ class BatchSettings(Section):
 
     rows: int = Field(100_000, gt=0, le=1_000_000)
     bytes: int = Field(16 * 2**20, gt=0)
-    seconds: float = Field(0.15, ge=0)
+    seconds: float = Field(0.1, ge=0)
 
 
 class LimitSettings(Section):

@@ -126,10 +126,6 @@ class Supervisor:
         own = self.assignment.own(self._known(pipeline))
         return pipeline.partitions == own and (pipeline.assignment is self.assignment or not own)
 
-    async def purge(self, pipeline: TablePipeline) -> None:
-        if pipeline is self._pipelines[0]:
-            await self.housekeeping.finish()
-
     def _looked_after(self) -> dict[str, int]:
         """One worker of the group is enough for a table: the one that has its first partition, if it has any."""
         return {

@@ -37,6 +37,7 @@ CREATE OR REPLACE VIEW $name $columns SQL SECURITY INVOKER AS
     -- Whatever the reader's own settings.
     SETTINGS
         optimize_move_to_prewhere = 0, apply_deleted_mask = 1, set_overflow_mode = 'throw',
-        group_by_overflow_mode = 'throw', additional_table_filters = {}, enable_parallel_replicas = 0
+        group_by_overflow_mode = 'throw', additional_table_filters = {}, enable_parallel_replicas = 0,
+        empty_result_for_aggregation_by_empty_set = 0, enable_global_with_statement = 1
 )
 COMMENT $comment;
