@@ -73,12 +73,16 @@ def overdue(server: Server, config: Config) -> list[conditions.Condition]:
 def drop_retired(server: Server, table: str) -> None:
     """Drops what a rebuild has replaced or given up. It may hold values that today's rules forbid."""
     for layout in catalog.load(server, table).retired:
-        for name in settled.existing(server, layout.physical):
-            settled.drop(server, name)
-        for name in tables.comments(server, server.cdc_database, tables.family(layout)):
-            server.run_file("drop.sql", kind="TABLE", name=server.table(name))
-            if name == layout.physical:
-                dead_letters.remove_all(server, layout)
+        drop_generation(server, layout)
+
+
+def drop_generation(server: Server, layout: Layout) -> None:
+    for name in settled.existing(server, layout.physical):
+        settled.drop(server, name)
+    for name in tables.comments(server, server.cdc_database, tables.family(layout)):
+        server.run_file("drop.sql", kind="TABLE", name=server.table(name))
+        if name == layout.physical:
+            dead_letters.remove_all(server, layout)
 
 
 def _purge(server: Server, config: Config, layout: Layout) -> None:

@@ -53,6 +53,7 @@ class Housekeeping:
         self._running: set[str] = set()  # chores
         self._kept: dict[str, tuple[Seen | None, float]] = {}  # as it was when nothing was left to do
         self._seen: dict[str, Seen] = {}
+        self._failed_until: dict[str, float] = {}
         self._resting: set[str] = set()
 
     def start(self) -> None:
@@ -133,6 +134,8 @@ class Housekeeping:
     async def _start_upkeep(self) -> None:
         before, self._seen, now = self._seen, await self._look(), self._clock.now()
         for name, seen in self._seen.items():
+            if now < self._failed_until.get(name, now):
+                continue
             kept, at = self._kept.setdefault(name, (None, now))
             backlog = name not in before or seen.rows - before[name].rows > _BACKLOG_ROWS
             if now - at > (_BACKLOG_SECONDS if backlog else _LONGEST_SECONDS) or not (
@@ -141,12 +144,14 @@ class Housekeeping:
                 self._begin(f"upkeep {name}", partial(self._keep_up, name, seen))
 
     async def _keep_up(self, name: str, seen: Seen) -> None:
+        began = self._clock.now()
         try:
             outcome = await self._keeping.run(partial(keep_up, self._connections().server, name))
         except Stale:  # a purge, an erasure or another worker was in the way
             return
         except Halt:
-            self._kept[name] = seen, self._clock.now()
+            now = self._clock.now()
+            self._failed_until[name] = now + max((now - began) * _REST, _LONGEST_SECONDS)
             raise
         if outcome.done:
             self._kept[name] = seen, self._clock.now()

@@ -4,15 +4,17 @@ import time
 from typing import NamedTuple
 
 from pipeline.clickhouse import catalog, conditions, parts, tables, views
+from pipeline.clickhouse.failures import Missing, Stale
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.upkeep import rounds, settled
 from pipeline.clickhouse.upkeep.settled import Settled
 from pipeline.clickhouse.watermarks import Watermark
-from pipeline.errors import Halt
+from pipeline.errors import Halt, Unavailable
 from pipeline.rows.layout import Layout
 
 NOTICE = "slow-view"
 
+_CURE = "If that lasts, see its system.query_log: an expression of the table's design may fail on a new row."
 _LAG_SECONDS = 1
 _LONGEST_SECONDS = 60  # for which a few rows stay recent
 _SHARE_RECENT = 0.001
@@ -26,16 +28,19 @@ class Outcome(NamedTuple):
 
 
 def keep_up(server: Server, table: str, *, at_once: bool = False) -> Outcome:
-    """The view is right without it, so a refusal is only a notice."""
+    """The view is right without it, so a failure is only a notice."""
     standing = [each for each in conditions.open_conditions(server, table) if each.kind == NOTICE]
     try:
         outcome = _keep_up(server, table, at_once)
-    except Halt as halt:
-        cause = f"Its view is right, but slower than it could be. {halt.cause}"
-        notice = conditions.Condition(table, *conditions.WHOLE_TABLE, NOTICE, False, cause, halt.cure)
+    except (Stale, Missing):
+        raise
+    except (Halt, Unavailable) as failure:
+        why, cure = (failure.cause, failure.cure) if isinstance(failure, Halt) else (str(failure), _CURE)
+        cause = f"Its view is right, but slower than it could be. {why}"
+        notice = conditions.Condition(table, *conditions.WHOLE_TABLE, NOTICE, False, cause, cure)
         if notice not in standing:
             conditions.add(server, [notice])
-        raise Halt(NOTICE, f"{table}: {cause}", halt.cure) from None
+        raise Halt(NOTICE, f"{table}: {cause}", cure) from None
     conditions.close(server, standing)
     return outcome
 
