@@ -72,6 +72,10 @@ def check_definition(server: Server, layout: Layout) -> None:
             "partition_by": f"{plain} PARTITION BY ({text})",
         }.get(setting) or f", INDEX i {layout.design.indexes[setting.partition('.')[2]]}{plain}"
         _refuse_failing(layout, setting, text, partial(_try_table, server, layout), plain, rest)
+    if len(layout.design.order_by) > 1:  # two of them may be one in two spellings
+        whole = ", ".join(layout.design.order_by)
+        rest = f") ENGINE = MergeTree ORDER BY ({whole})"
+        _refuse_failing(layout, "order_by", whole, partial(_try_table, server, layout), plain, rest)
 
 
 def check_rows(server: Server, stored: Layout, layout: Layout) -> None:

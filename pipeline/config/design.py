@@ -81,6 +81,14 @@ def check_design(table: "TableSettings") -> None:
             raise ValueError(f"where names {name!r}, which has no rule. List it under columns")
         if reason := _cannot_match(column, values):
             raise ValueError(f"where.{name}: {reason}")
+    for name in table.key if table.decimal_mode == "string" else ():
+        column = table.columns[name]
+        is_text = column.type and column.type.family == "numeric" and not column.type.decimal
+        if is_text and column.clickhouse_type and column.clickhouse_type.kind in ("Decimal", "Int"):
+            raise ValueError(
+                f"the key column {name!r} arrives as text, where 1.5 and 1.50 are two keys that a number would "
+                "show as one. Remove its clickhouse_type"
+            )
     if table.synced_at and SYNCED_AT in table.columns and not isinstance(table.columns[SYNCED_AT].rule, Drop):
         raise ValueError(f"synced_at adds the column {SYNCED_AT}, which the table has already. Remove one")
 

@@ -67,6 +67,20 @@ def index_parts(text: str) -> tuple[str, str]:
     return parts[1], parts[2]
 
 
+def members(text: str) -> list[str]:
+    """Those of a tuple such as "(a, b)", or else the expression itself without its outer brackets."""
+    tokens, depth, found = list(_tokens(text.strip())), 0, [""]
+    for place, token in enumerate(tokens):
+        depth += (token in _CLOSERS) - (token in _CLOSERS.values())
+        if tokens[0] != "(" or (depth == 0) != (place == len(tokens) - 1):
+            return [text.strip()]
+        if token == "," and depth == 1:
+            found.append("")
+        elif 0 < place < len(tokens) - 1:
+            found[-1] += token
+    return [member for each in found if each.strip() for member in members(each)]
+
+
 def names(text: str) -> set[str]:
     """The words that may stand for columns."""
     return {name for _, name in _with_names(text) if name}

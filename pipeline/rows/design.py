@@ -47,7 +47,8 @@ def design_of(layout: "Layout", table: TableSettings, pseudonym: Pseudonymizer |
         waits = any(name in table.columns and not layout.column(name) for name in named)
         return "" if waits else expressions.renamed(over or text, current) + text[len(over or text) :]
 
-    order_by = tuple(map(ready, table.order_by))
+    members = (member for text in table.order_by for member in expressions.members(text))
+    order_by = tuple(dict.fromkeys(map(ready, members)))
     indexes = {name: ready(text, expressions.index_parts(text)[0]) for name, text in table.indexes.items()}
     where = {current.get(name, name): values for name, values in table.where.items()}
     return Design(

@@ -1,11 +1,15 @@
 """Carries out a change of a table's design from its stored rows. `sync` and `rebuild` both end here."""
 
+from contextlib import suppress
+
 import msgspec
 
-from pipeline.clickhouse import catalog, conditions, dead_letters, design_change
+from pipeline.clickhouse import catalog, conditions, dead_letters, design_change, tables, views
 from pipeline.clickhouse.dead_letters import DeadLetter
+from pipeline.clickhouse.failures import Stale
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.target import open_target
+from pipeline.clickhouse.upkeep import keep_up, settled
 from pipeline.common.wording import counted
 from pipeline.config.settings import Config
 from pipeline.errors import Halt
@@ -42,6 +46,8 @@ def work_left(server: Server, live: Layout, layout: Layout) -> str:
     if settings := changed_settings(live, layout):
         design_change.vet(server, live, layout)
         return f"its design has changed ({', '.join(settings)})"
+    if _is_half_done(server, live):
+        return "its new design is not in place yet"
     if _let_in(server, layout):
         return "it has dead letters for a NULL that it now takes"
     return ""
@@ -57,7 +63,19 @@ def carry_out(connections: Connections, name: str) -> str:
     if any(letter.reason in REASONS for letter in dead_letters.load(server, live)):
         applied = dlq.retry(connections, name)["applied"]
         done += f", and took {counted(applied, 'dead letter')}" * bool(applied)
-    return done
+    return done + settle(server, name)
+
+
+def settle(server: Server, name: str) -> str:
+    """Makes the table's settled copy, if it is to have one. Returns any warning, to add to a sentence."""
+    live = catalog.load(server, name).live
+    try:
+        with suppress(Stale):  # a worker is at it
+            if live and not keep_up.is_current(server, live):
+                keep_up.keep_up(server, name, at_once=True)
+    except Halt as halt:
+        return f". {halt}".rstrip(".")
+    return ""
 
 
 def taken_now(server: Server, name: str) -> list[DeadLetter]:
@@ -83,9 +101,14 @@ def instead_of_rebuild(connections: Connections, name: str, *, dry_run: bool, no
         return ""
     if not _only_design_differs(server, live, layout):
         return ""
-    work = work_left(server, live, layout) or (
-        "its design has changed" if no_events and _was_redesigned(server, live) else ""
-    )
+    work = work_left(server, live, layout)
+    if (
+        not work
+        and no_events
+        and _was_redesigned(server, live)
+        and not conditions.open_conditions(server, name)
+    ):
+        work = "its design has changed"
     if not work:
         return ""
     if dry_run:
@@ -94,7 +117,20 @@ def instead_of_rebuild(connections: Connections, name: str, *, dry_run: bool, no
     return f"{name}: {work}, so this {done}. To read the rows again, add --from-postgres."
 
 
+def _is_half_done(server: Server, live: Layout) -> bool:
+    """The catalog has a new design, and its view or its settled copy does not."""
+    if not (_was_redesigned(server, live) and tables.identity(server, live)):
+        return False
+    comment = tables.comments(server, server.database, [live.table]).get(live.table, "")
+    if not comment.startswith(views.digest(server, live)):
+        return True
+    refused = any(each.kind == keep_up.NOTICE for each in conditions.open_conditions(server, live.table))
+    return settled.is_designed(live) and not (refused or keep_up.is_current(server, live))
+
+
 def _was_redesigned(server: Server, live: Layout) -> bool:
+    if not live.design_switches:
+        return False
     rows = catalog.entries(server, [live.table])[live.table]
     layouts = (msgspec.json.decode(row["layout"], type=Layout) for row in rows)
     return any(

@@ -10,10 +10,14 @@ from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.store import store
 from pipeline.clickhouse.target import open_target
+from pipeline.clickhouse.upkeep.keep_up import is_current
 from pipeline.config.load import parse_config
 from pipeline.errors import Fatal, Halt
 from pipeline.rows.design import Design
+from pipeline.tools import redesign
 from pipeline.tools.check.design import check_design, check_downstream
+from pipeline.worker.connections import Connections
+from tests.clickhouse.test_shown import CASES
 from tests.support.events import SECRET, event, kept
 from tests.support.site import eventually
 from tests.support.transforming import Table
@@ -81,6 +85,7 @@ def declared(column, kind):
         ({"order_by": ["at", "nothing"]}, "order_by: nothing names a column that the view lacks"),
         ({"order_by": "_version"}, "order_by: _version names a column"),
         ({"order_by": "toDat(at)"}, r"order_by: ClickHouse refuses toDat\(at\), with UNKNOWN_FUNCTION"),
+        ({"order_by": ["at", "`at`"]}, "order_by: ClickHouse refuses at, `at`"),
         ({"order_by": "rand()"}, "order_by: ClickHouse refuses"),
         ({"order_by": "at DESC"}, "order_by: .* SYNTAX_ERROR"),
         ({"order_by": "intDiv(1, id - 1)"}, "order_by: .* for a stored row"),
@@ -213,3 +218,64 @@ def test_the_manuals_refreshable_view_follows_changes_and_an_ordinary_one_stays_
     counts = [{"note": "a", "customers": 1}, {"note": "b", "customers": 1}]
     eventually(lambda: server.query("SELECT * FROM designs.sums ORDER BY note"), counts)
     assert server.value("SELECT count() FROM designs.ordinary") == 0
+
+
+def test_every_setting_and_type_is_shown_alike_before_and_after_the_rows_are_settled(copies):
+    copy = copies("whole")
+    cases = [case for case in CASES if case[0].startswith(("numeric", "text", "uuid", "timestamptz"))]
+    columns = {"id": {"type": "text", "rule": "keep", "clickhouse_type": "LowCardinality(FixedString(1))"}}
+    values = {"id": "a"}
+    for number, (source, kind, fitting, _) in enumerate(cases):
+        for name, spelled in ((f"c{number}", source), (f"n {number}", f"{source} not null")):
+            columns[name], values[name] = (
+                {"type": spelled, "rule": "keep", "clickhouse_type": kind},
+                next(iter(fitting)),
+            )
+    columns["all"] = {"type": "numeric[]", "rule": "keep", "clickhouse_type": "Array(Decimal(9, 2))"}
+    columns["at"] = {"type": "timestamptz", "rule": "keep"}
+    values |= {"all": ["1.5", None], "at": "2200-01-01T00:00:00Z"}
+    design = {
+        "order_by": ["toDate32(at)", "`n 0`", " c0 ", "(c0)", "id", "c0 > 1 ? 1 : 0"],
+        "partition_by": "toYear(at)",
+        "ttl": "at + INTERVAL 1 DAY",
+        "indexes": {"i": "c1 TYPE minmax", "j": "(c2, `n 2`) TYPE set(9) GRANULARITY 2"},
+        "where": {"c0": [1.5, 2]},
+        "synced_at": True,
+    }
+    table = {"topic": "t", "key": "id", "decimal.handling.mode": "string", "columns": columns} | design
+    config = parse_config(copy.settings | {"tables": {"whole": table}})
+    others = [
+        {"id": "b", "c0": "3"},
+        {"id": "c", "at": "2001-01-01T00:00:00Z"},
+        {"id": "d", "at": None},
+        {"id": "e"},
+    ]
+    copy.store([event("c", values | other) for other in [{}, *others]], config)
+
+    def shown():
+        return copy.server.query("SELECT * EXCEPT _synced_at FROM designs.whole ORDER BY id")
+
+    before, live = shown(), catalog.load(copy.server, "whole").live
+    assert [(each["id"], each["all"]) for each in before] == [(id, [1.5, None]) for id in "ade"]
+    assert (redesign.settle(copy.server, "whole"), is_current(copy.server, live)) == ("", True)
+    assert shown() == before
+    copy.store([event("d", values | {"id": "e"}), event("u", values | {"id": "b"})], config)
+    assert shown() == [before[0], before[0] | {"id": "b"}, before[1]]
+
+
+def test_a_change_of_design_that_was_interrupted_is_left_to_do(copies):
+    copy = copies("interrupted")
+    copy.store([event("c", row(1))], copy.config())
+    config = copy.config(order_by="at")
+
+    def left():
+        live = catalog.load(copy.server, "interrupted").live
+        return redesign.work_left(copy.server, live, redesign.wanted(config, "interrupted", live))
+
+    copy.open(config)
+    assert left() == "its new design is not in place yet"
+    redesign.carry_out(Connections(config), "interrupted")
+    sorted_by = (
+        "SELECT sorting_key FROM system.tables WHERE name LIKE 'interrupted__settled%' AND total_rows = 1"
+    )
+    assert (left(), copy.server.value(sorted_by)) == ("", "at, id")

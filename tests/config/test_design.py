@@ -143,6 +143,7 @@ def test_ordinary_expressions_are_taken(expression):
         ({"where": {"card": "1234"}}, "where.card: the rule mask"),
         ({"where": {"total": 1}}, "Give it a clickhouse_type"),
         ({"synced_at": True, "columns": {"_synced_at": {"rule": "keep"}}}, "has already"),
+        (typed_as("numeric", "Int64") | {"key": "c", "decimal.handling.mode": "string"}, "are two keys"),
         (typed_as("numeric", "Float64"), "cannot show exactly. Use Decimal or an integer type"),
         (typed_as("int", "Int32", rule="hash"), "holds text"),
         (typed_as("numeric", "Decimal"), "with its digits"),

@@ -86,7 +86,7 @@ class Mender:
         live = catalog.load(self.connections.server, name).live
         letters = dead_letters.load(self.connections.server, live) if live else []
         lacking = f", with {counted(len(letters), 'dead letter')}: see `brew-cdc dlq list`"
-        return "loaded" + lacking * bool(letters)
+        return "loaded" + lacking * bool(letters) + redesign.settle(self.connections.server, name)
 
     def _take_null_rows(self, name: str, history: bool) -> str:
         """Postgres has the rows of those dead letters whose events Kafka lacks."""
