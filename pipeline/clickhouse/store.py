@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -103,21 +104,27 @@ def _late(target: Target, rows: pa.Table) -> pa.Table | None:
 def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Iterator[toast.Filled]:
     """A small batch may stand for gigabytes of unchanged values. Store each part before taking the next."""
 
-    def look_up(keys: pa.Table) -> pa.Table:
-        return pa.concat_tables(
-            target.look_up(cut, most_bytes / toast.COPIES / cuts) for cut in _cut(keys, cuts)
-        )
+    def look_up(keys: pa.Table, limit: float) -> pa.Table:
+        nonlocal row_bytes
+        found = pa.concat_tables(target.look_up(cut, limit / toast.COPIES / cuts) for cut in _cut(keys, cuts))
+        row_bytes = found.get_total_buffer_size() / len(part)
+        return found
 
-    try:
-        yield toast.fill(rows, target.layout, look_up, most_bytes)
-        return
-    except (toast.TooMuch, LongAnswer):
-        if most_bytes == math.inf:  # the limit is the server's own
-            raise
-    halves = toast.halves(rows, target.layout.key)
-    for half in halves:
+    row_bytes = 0.0  # of the last answer. It spares the look-ups that would be refused as too long.
+    parts = [(rows, most_bytes)]
+    while parts:
+        part, limit = parts.pop()
+        try:
+            if len(part) * row_bytes * toast.COPIES <= limit:
+                row_bytes = 0
+                yield toast.fill(part, target.layout, partial(look_up, limit=limit), limit)
+                continue
+        except (toast.TooMuch, LongAnswer):
+            if limit == math.inf:  # the limit is the server's own
+                raise
+        halves = toast.halves(part, target.layout.key)
+        parts += [(half, limit if len(halves) > 1 else math.inf) for half in reversed(halves)]
         pa.default_memory_pool().release_unused()  # else it keeps the large buffers of many parts
-        yield from _filled(target, half, cuts, most_bytes if len(halves) > 1 else math.inf)
 
 
 def _cut(rows: pa.Table, cuts: int) -> list[pa.Table]:

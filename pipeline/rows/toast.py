@@ -6,6 +6,7 @@ The work is on indexes into one table of anonymized rows, so a stored pseudonym 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -89,11 +90,13 @@ def halves(rows: pa.Table, key: tuple[str, ...]) -> list[pa.Table]:
 
 def _in_turn(rows: pa.Table) -> pa.Table:
     """With each position raised to the highest before it in its partition, so that no repeat comes early."""
-    streams, positions = tuples(rows, ("_epoch", "_partition")), rows["_position"].to_pylist()
-    highest: dict[object, int] = {}
-    for row in pc.sort_indices(rows["_offset"]).to_pylist():
-        positions[row] = highest[streams[row]] = max(positions[row], highest.get(streams[row], 0))
-    return replaced(rows, {"_position": positions})
+    order = pc.sort_indices(rows, [(name, "ascending") for name in ("_epoch", "_partition", "_offset")])
+    epochs, partitions, positions = (
+        rows[name].take(order).combine_chunks() for name in ("_epoch", "_partition", "_position")
+    )
+    ends = {end for each in (epochs, partitions) for end in pc.run_end_encode(each).run_ends.to_pylist()}
+    raised = [pc.cumulative_max(positions[start:end]) for start, end in pairwise([0, *sorted(ends)])]
+    return replaced(rows, {"_position": pa.concat_arrays(raised).take(pc.sort_indices(order))})
 
 
 def late_entries(rows: pa.Table, layout: Layout) -> pa.Table:

@@ -1,6 +1,7 @@
 """What key changes and unchanged large values cost in statements."""
 
 from pipeline.clickhouse import store
+from pipeline.clickhouse.failures import LongAnswer
 from pipeline.clickhouse.tables import MOVED
 from pipeline.rows.result import VersionedRows
 from tests.clickhouse.memory import Memory
@@ -36,3 +37,21 @@ def test_a_key_change_that_brings_its_values_needs_no_look_up_and_leaves_only_it
     assert left["rank"] == moved["rank"]
     copy.statements(*key_change(3, {"id": 4, "body": "b"}), *key_change(2, {"id": 5, "body": UNCHANGED}))
     assert copy.bodies() == {4: "b", 5: "a"}
+
+
+def test_once_the_size_of_values_is_known_no_look_up_is_refused_as_too_long(monkeypatch):
+    copy, refused = Copy(), []
+    copy.statements(*(event("c", {"id": id, "body": f"{id:8000}"}) for id in range(128)))
+    look_up = copy.target.look_up
+
+    def limited(keys, most_bytes):
+        if (found := look_up(keys, most_bytes)).nbytes > most_bytes:
+            refused.append(len(keys))
+            raise LongAnswer
+        return found
+
+    monkeypatch.setattr(copy.target, "look_up", limited)
+    monkeypatch.setattr(store, "_FILLING_BYTES", 400_000)
+    copy.statements(*(event("u", {"id": id, "body": UNCHANGED}) for id in range(128)))
+    assert copy.bodies() == {id: f"{id:8000}" for id in range(128)}
+    assert refused == [128, 64, 32, 16]
