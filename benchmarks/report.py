@@ -122,6 +122,15 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
 def _real_targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
     race = results.get("race", {}) | results.get("real", {})
     rates = {name: median(run["events_per_second"] for run in runs) for name, runs in race.items()}
+
+    def running(name: str) -> float:
+        """Seconds for each event, from when it was ready."""
+        return float(
+            median(
+                max(1 - r["ready_seconds"] / r["seconds"], 0.01) / r["events_per_second"] for r in race[name]
+            )
+        )
+
     engines = real_tables.WITH_SCHEMA, real_tables.WIDE, real_tables.WIDE_WITH_SCHEMA
     for name, other, target in (
         *((name, real_tables.rival(name), 1.25) for name in engines),
@@ -131,7 +140,8 @@ def _real_targets(results: Results) -> Iterator[tuple[str, str, str, bool | None
     ):
         if name in rates and other in rates:
             ratio = rates[name] / rates[other]
-            yield f"{name}, against: {other}", f"at least {target}x", f"{ratio:.2f}x", ratio >= target
+            figure = f"{ratio:.2f}x; {running(other) / running(name):.2f}x with start-up aside"
+            yield f"{name}, against: {other}", f"at least {target}x", figure, ratio >= target
     if runs := race.get(real_tables.LARGE_VALUES):
         peak = max(run["peak_mb"] for run in runs)
         yield "Peak memory with unchanged 4 kB values", "under 400 MB", f"{peak:.0f} MB", peak < 400

@@ -103,6 +103,7 @@ def _late(target: Target, rows: pa.Table) -> pa.Table | None:
 
 def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Iterator[toast.Filled]:
     """A small batch may stand for gigabytes of unchanged values. Store each part before taking the next."""
+    row_bytes = 0.0  # of the last answer. It spares the look-ups that would be refused as too long.
 
     def look_up(keys: pa.Table, limit: float) -> pa.Table:
         nonlocal row_bytes
@@ -110,7 +111,6 @@ def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Ite
         row_bytes = found.get_total_buffer_size() / len(part)
         return found
 
-    row_bytes = 0.0  # of the last answer. It spares the look-ups that would be refused as too long.
     parts = [(rows, most_bytes)]
     while parts:
         part, limit = parts.pop()

@@ -5,9 +5,9 @@ The reader makes no `Change` and builds only the fields that it needs. It never 
 other record: it sets that aside for the slow path's `ChangeReader`.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import compress, count
-from operator import attrgetter, itemgetter, not_
+from operator import itemgetter, not_
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -26,18 +26,20 @@ _FLOAT = float | int | str | None  # NaN and the infinities come as text
 _BRACE = ord("}")
 _UNREAD = Envelope(op="")
 
+Getter = Callable[[str], Iterable[Any]]  # gives some rows' values of a field
+
 
 class NeedsSlowPath(Exception):
     """The whole run must take the slow path."""
 
 
-class Sorted(NamedTuple):
-    """A run of records, by who reads them."""
+class OrdinaryChanges(NamedTuple):
+    """Those of a run of records, and what else it holds."""
 
-    others: Sequence[Message]  # the slow path's
     upserts: Columns = Columns({})
     deletes: Columns = Columns({})
     tombstones: Sequence[int] = ()  # their indexes in the run
+    others: Sequence[Message] = ()  # the slow path's
 
     @property
     def ordinary(self) -> list[Columns]:
@@ -79,7 +81,7 @@ class FastReader:
         if not self._avro:
             self._json = _typed_json(fields, key, _source(timed, expected), families or {})
 
-    def read(self, messages: Sequence[Message], wanted: Collection[str]) -> Sorted:
+    def read(self, messages: Sequence[Message], wanted: Collection[str]) -> OrdinaryChanges:
         upserts, deletes = (Columns({field: [] for field in wanted}) for _ in range(2))
         tombstones: list[int] = []
         others: list[Message] = []
@@ -94,7 +96,7 @@ class FastReader:
                 _require(len(others) <= _HANDFUL // 2 + len(upserts) + len(deletes))
         except Exception:  # whatever it was, the slow path will tell
             raise NeedsSlowPath from None
-        return Sorted(others, upserts, deletes, tombstones)
+        return OrdinaryChanges(upserts, deletes, tombstones, others)
 
     def _read(
         self, messages: Sequence[Any], values: list[bytes], upserts: Columns, deletes: Columns
@@ -149,13 +151,16 @@ class FastReader:
         columns.offsets += map(Message.offset, messages)  # type: ignore[arg-type]
         if self._timed:
             columns.microseconds += [event.source.microseconds for event in events]
+        if rows:
+            getter = self._getter(rows)
+            for field, values in columns.values.items():
+                values += getter(field)
+
+    def _getter(self, rows: list[Any]) -> Getter:
         if self._avro:
-            for field, values in columns.values.items():
-                values += map(itemgetter(field), rows)
-        elif rows:
-            by_place = list(zip(*map(astuple, rows), strict=True))
-            for field, values in columns.values.items():
-                values += by_place[self._places[field]]
+            return lambda field: map(itemgetter(field), rows)
+        by_place = list(zip(*map(astuple, rows), strict=True))
+        return lambda field: by_place[self._places[field]]
 
 
 def _having(

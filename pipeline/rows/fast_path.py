@@ -10,7 +10,7 @@ from confluent_kafka import Message
 
 from pipeline.events.changes import Change, ChangeReader
 from pipeline.events.columns import Columns
-from pipeline.events.fast_path import FastReader, NeedsSlowPath, Sorted
+from pipeline.events.fast_path import FastReader, NeedsSlowPath, OrdinaryChanges
 from pipeline.events.partition import Partition
 from pipeline.rows.evolution import Shape
 from pipeline.rows.plan import Plan, Policy
@@ -37,7 +37,7 @@ class FastPath:
             families=plan.families,
         )
 
-    def read(self, messages: Sequence[Message]) -> Sorted:
+    def read(self, messages: Sequence[Message]) -> OrdinaryChanges:
         records = self._reader.read(messages, self.plan.shape.needed)
         if not records.ordinary:
             raise NeedsSlowPath
@@ -48,7 +48,7 @@ class FastPath:
                 raise NeedsSlowPath
         return records
 
-    def add_rows(self, records: Sorted, partition: Partition, result: Result) -> None:
+    def add_rows(self, records: OrdinaryChanges, partition: Partition, result: Result) -> None:
         """Once the changes have their places."""
         for plan, changes in ((self.plan, records.upserts), (self._deleting, records.deletes)):
             if not changes:
@@ -62,7 +62,7 @@ class FastPath:
             result.sightings += outcome.sightings
             result.unlisted.update(dict.fromkeys(plan.shape.unlisted, len(rows)))
 
-    def last_change(self, messages: Sequence[Message], records: Sorted) -> list[Change]:
+    def last_change(self, messages: Sequence[Message], records: OrdinaryChanges) -> list[Change]:
         """The last of the ordinary ones, read whole."""
         return self._whole(messages, max(changes.offsets[-1] for changes in records.ordinary))
 

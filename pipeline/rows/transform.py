@@ -16,7 +16,7 @@ from pipeline.errors import Halt, Unusable
 from pipeline.events.changes import NEW_KEY, UPSERTS, Change, ChangeReader, Stop
 from pipeline.events.cuts import not_loaded
 from pipeline.events.envelope import Schema
-from pipeline.events.fast_path import NeedsSlowPath, Sorted
+from pipeline.events.fast_path import NeedsSlowPath, OrdinaryChanges
 from pipeline.events.names import match_fields
 from pipeline.events.order import Order
 from pipeline.events.partition import Partition
@@ -77,10 +77,10 @@ class Transformer:
 
     def one_by_one(self, messages: Sequence[Message], partition: Partition, order: Order) -> Result:
         """As `transform`, with every record on the slow path."""
-        return self._result(messages, Sorted(others=messages), partition, order)
+        return self._result(messages, OrdinaryChanges(others=messages), partition, order)
 
     def _result(
-        self, messages: Sequence[Message], records: Sorted, partition: Partition, order: Order
+        self, messages: Sequence[Message], records: OrdinaryChanges, partition: Partition, order: Order
     ) -> Result:
         """The slow path reads what the fast path has left, so an odd record costs no more than itself."""
         fast = self.fast_path if records.ordinary else None
