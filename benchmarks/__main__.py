@@ -52,7 +52,7 @@ def main() -> None:
         "latency": lambda rig: steady.from_kafka(rig, given.seconds),
         "source": lambda rig: steady.from_postgres(rig, 30),
         "idle": lambda rig: steady.idle(rig, 20),
-        "queries": lambda rig: queries.group_by(rig, given.events * 5),
+        "queries": lambda rig: queries.race(rig, given.events * 5),
         "load": lambda rig: first_load.race(rig, given.rows, given.rounds, given.only),
     }
     if unknown := set(given.parts) - parts.keys():

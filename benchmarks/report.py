@@ -5,7 +5,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import first_load, real_tables
+from benchmarks import first_load, queries, real_tables
 from benchmarks.throughput import CEILING, FIFTY, OBVIOUS, TENTH, USUAL_ENGINE, engine, ours
 
 Results = dict[str, Any]
@@ -110,13 +110,7 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         met = run["percent_of_a_core"] < 2 and run["inserts"] <= run["heartbeats"]
         yield "Idle worker", "under 2% of a core; an insert per heartbeat", figure, met
     if run := results.get("queries"):
-        for key, where in (("newest", "in the newest 1%"), ("anywhere", "anywhere")):
-            view, plain, final = (run[f"{source}_{key}"] for source in ("view", "plain", "final"))
-            measure = f"`GROUP BY` on {run['rows']:,} rows against a plain copy, updates {where}"
-            figure = (
-                f"{view / plain:.1f}x ({view:.2f} s against {plain:.2f} s); bare `FINAL` {final / plain:.1f}x"
-            )
-            yield measure, "report", figure, None
+        yield from queries.targets(run)
 
 
 def _real_targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:

@@ -162,7 +162,7 @@ class Target:
         self.track_origins()
         own = f"{_UNPACKED}, _lsn, _deleted, _unknown, {ORIGINS}, {_READ_BACK[suffix]}"
         return (
-            f"SELECT {self._as_sent(self._transport_types() if values else self.layout.key)}, {own} FROM "
+            f"SELECT {self.as_sent(self._transport_types() if values else self.layout.key)}, {own} FROM "
             f"(SELECT * FROM {self.server.table(self.layout.physical + suffix)} FINAL WHERE {condition}) AS _row"
         )
 
@@ -172,14 +172,14 @@ class Target:
 
     def selection(self) -> str:
         """What `read` expects a query to select, from a subquery named _row."""
-        return f"{self._as_sent(self._transport_types())}, {_UNPACKED}, _lsn, _deleted"
+        return f"{self.as_sent(self._transport_types())}, {_UNPACKED}, _lsn, _deleted"
 
     def version_selection(self) -> str:
         return _UNPACKED
 
     def key_selection(self) -> str:
         """Like `selection`, for the key alone."""
-        return self._as_sent(self.layout.key)
+        return self.as_sent(self.layout.key)
 
     def among_given(self, columns: Sequence[str] = ()) -> str:
         """A condition: the row's key, or these physical columns, is among those given to `read`."""
@@ -207,7 +207,8 @@ class Target:
         arrays = {name: found[name].cast(schema.field(name).type) for name in found.column_names}
         return rows_of(schema, len(found), arrays)
 
-    def _as_sent(self, columns: Iterable[str]) -> str:
+    def as_sent(self, columns: Iterable[str]) -> str:
+        """Selects these columns of _row, in the types in which they travel."""
         types = self._transport_types()
         return ", ".join(f"CAST(_row.{identifier(n)} AS {types[n]}) AS {identifier(n)}" for n in columns)
 
