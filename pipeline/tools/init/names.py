@@ -18,11 +18,12 @@ _ENDINGS = (
     *(("s", "", 2), ("es", "", 3), ("ies", "y", 3), ("oes", "ao", 3), ("x", "", 4)),
     *(("e", "", 5), ("n", "", 5), ("en", "", 4), ("a", "o", 6), ("as", "o", 6)),
 )
-_SHORT_PARTS = ("id", "ip", "nr", "no", "of", "by", "at", "is", "to")
+_SHORT_PARTS = ("id", "ip", "nr", "no", "of", "is", "to")
+_SHORT_ENDS = ("at", "by", "on")
 # Where an abbreviation fits several words, the one that hides more is taken.
 _CAUTION = (
     "trait",
-    "gender",
+    "people_trait",
     "name",
     "birth",
     "email",
@@ -144,8 +145,9 @@ class _Vocabulary:
         for cut in range(1, len(token) - 4):
             if (last := self.singular(token[cut:])) and (cut > 2 or not self._rank(last)):
                 return [*self.parts(token[:cut]), last]
-        if len(token) > 5 and token.endswith(("name", "code", "type", "date")):
-            return [*self.parts(token[:-4]), token[-4:]]
+        if ending := re.fullmatch("(.{2,})(name|code|type|date)|(.{4,})(art|typ|nr)", token):
+            first, last = filter(None, ending.groups())
+            return [*self.parts(first), last]
         for cut in range(len(token) - 1, 4, -1):
             if token[:cut] in self.known and not self._rank(token[:cut]):
                 return [token[:cut], token[cut:]]
@@ -159,6 +161,7 @@ class _Vocabulary:
                 piece = token[start:end]
                 word = self.singular(piece) if len(piece) > 3 else piece
                 long_enough = len(piece) > (3 if piece in self.head_first else 2) or piece in _SHORT_PARTS
+                long_enough |= piece in _SHORT_ENDS and end == len(token)
                 if word and word in self.known and long_enough:
                     best[end] = min(best.get(end, [*best[start], word]), [*best[start], word], key=len)
         return best.get(len(token))

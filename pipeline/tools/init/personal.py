@@ -91,7 +91,9 @@ def _of_reference(name: str, family: str, table: Subject) -> Hint | None:
     """An id says nothing by itself. But it may stand for a trait, or be no reference after all."""
     column, refers = table.column(name), name in table.references
     own_key = column.spelled.removesuffix("_id") in ("id", table.name.head.text, table.name.spelled)
-    stands_for = column.has("trait", "gender") or (table.about is About.PERSON and column.has("own_trait"))
+    stands_for = column.has("trait", "people_trait") or (
+        table.about is About.PERSON and column.has("own_trait")
+    )
     if (table.has_people or table.about is About.OWNED) and (
         name in table.telling or (stands_for and not refers and not own_key)
     ):
@@ -105,7 +107,7 @@ def _of_trait(column: Name, table: Subject) -> Hint | None:
     """A sensitive word beats a harmless ending: `hiv_status` is no status like any other."""
     if column.has("trait") and not (table.is_impersonal and table.name.has("trait", "sensitive")):
         return named(TRAIT, not table.is_impersonal)
-    return named(TRAIT) if column.has("gender") and not table.is_impersonal else None
+    return named(TRAIT) if column.has("people_trait") and not table.is_impersonal else None
 
 
 def _by_name(column: Name, family: str, table: Subject) -> Hint | None:

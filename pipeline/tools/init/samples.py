@@ -47,10 +47,10 @@ def are_capitalized(texts: Sequence[str]) -> bool:
 
 def are_traits(texts: Sequence[str]) -> bool:
     kinds = {folded(text).strip(" .") for text in texts}
-    named = kinds & _listed("traits")
+    named = {kind for kind in kinds if _listed("traits") & {kind, *re.findall(r"[a-z]{4,}", kind)[:3]}}
     if named <= {"m", "f"}:  # which are also a size and a grade
         return len(named) == 2 and len(kinds) <= 4
-    return len(named) >= len(kinds) / 2 and not named <= {"a+", "a-", "b+", "b-", "ms", "miss"}
+    return len(named) >= len(kinds) / 5 and not named <= {"a+", "a-", "b+", "b-", "ms", "miss"}
 
 
 def are_few_codes(texts: Sequence[str]) -> bool:

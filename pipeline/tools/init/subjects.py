@@ -12,7 +12,7 @@ from pipeline.tools.init.subject import CONTACT, About, Subject, is_doer, unpref
 Abouts = Mapping[SourceTable, About]
 
 _NOUNS = ("person", "organisation", "site", "thing", "record", "sensitive", "category")
-_SENSITIVE = ("sensitive", "trait", "income", "gender")
+_SENSITIVE = ("sensitive", "trait", "income", "people_trait")
 
 
 def subjects(relations: Mapping[SourceTable, Relation]) -> dict[SourceTable, Subject]:
@@ -58,7 +58,7 @@ class _Table:
             column
             for column, parent in self.references.items()
             if parent in lists
-            and (lists[parent].has(*groups) or self._columns[column].has("trait", "gender"))
+            and (lists[parent].has(*groups) or self._columns[column].has("trait", "people_trait"))
         )
         return Subject(about, self.name, self._prefix, self.references, telling)
 

@@ -41,7 +41,9 @@ def is_category(column: Name) -> bool:
 
 def _is_plain_code(column: Name, texts: Sequence[str], table: Subject) -> bool:
     whose = column.without("identity", "code")
-    if column.is_a("identity") and samples.are_opaque(texts):
+    # An id that another system has for a person identifies them there.
+    foreign = table.about is About.PERSON and whose.words and not whose.is_a(*THINGS, "record")
+    if column.is_a("identity") and samples.are_opaque(texts) and not foreign:
         return True
     if not whose.words and column.is_a("identity") and column.head.text != "key":
         return table.about is not About.PERSON or not texts
