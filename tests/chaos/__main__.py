@@ -21,6 +21,7 @@ from stack.postgres import Postgres
 from tests.chaos import brew
 from tests.chaos.faults import SESSION_SECONDS, Faults
 from tests.chaos.migrations import Migrations
+from tests.chaos.officer import Officer
 from tests.chaos.traffic import Analyst, Application
 from tests.support.site import Site, eventually
 from tests.support.stories import staged
@@ -40,6 +41,8 @@ class Chaos:
         self._site, self._proxy, self._connect = site, proxy, connect
         self._database = postgres.create_database()
         self._application = Application(self._database, Random(f"{seed} changes"))
+        self.officer = Officer(site, self._database, Random(f"{seed} erasures"))
+        self.traces = set()
         self._randoms = {kind: Random(f"{seed} {kind}") for kind in self.faults.kinds}
 
     def run(self, seconds):
@@ -48,7 +51,8 @@ class Chaos:
         site.config["clickhouse"] |= {"url": self._proxy.url, "timeout_seconds": 10}
         site.config["kafka"]["options"]["session.timeout.ms"] = SESSION_SECONDS * 1000
         del site.config["batch"]
-        with brew.connected(site, self._connect, self._database):
+        with brew.connected(site, self._connect, self._database, orders=True):
+            self.officer.prepare(math.ceil(seconds / 8))
             self.faults.staff()
             eventually(lambda: brew.differences(site, self._database), brew.NONE, _CATCH_UP_SECONDS)
             rounds = math.ceil(seconds / _ROUND_SECONDS)
@@ -69,7 +73,9 @@ class Chaos:
         over = threading.Event()
         with ThreadPoolExecutor(8) as threads:
             try:
-                running = [threads.submit(each.run, over) for each in (self._application, self.analyst)]
+                running = [
+                    threads.submit(each.run, over) for each in (self._application, self.analyst, self.officer)
+                ]
                 running += [threads.submit(self.faults.run, *each, over) for each in self._randoms.items()]
                 wait(running, seconds, FIRST_EXCEPTION)
             finally:
@@ -80,11 +86,16 @@ class Chaos:
     def _compare(self):
         """Waits for as long as the views get closer, so that a slow machine is not taken for a loss."""
         fewest, deadline = math.inf, math.inf
-        while any(found := brew.differences(self._site, self._database)) and time.monotonic() < deadline:
-            if (count := sum(map(len, found))) < fewest:
+        while True:
+            found = brew.differences(self._site, self._database, self.officer.forgotten)
+            traces = self.officer.traces()
+            if not (count := sum(map(len, found)) + len(traces)) or time.monotonic() > deadline:
+                break
+            if count < fewest:
                 fewest, deadline = count, time.monotonic() + _CATCH_UP_SECONDS
             self.faults.staff()
             time.sleep(2)
+        self.traces |= traces
         self.found = brew.Differences(*(old | new for old, new in zip(self.found, found, strict=True)))
 
     def _reset_group(self):
@@ -108,12 +119,14 @@ class Chaos:
         failures = {
             **{f"rows {name}": keys for name, keys in self.found._asdict().items()},
             "rows seen to go back": self.analyst.went_back,
+            "traces of the forgotten": self.traces,
             "dead letters": self._site.dead_letters(),
             "halts and notices": self._site.conditions(),
             "workers that exited": [log[-1000:] for log in self.faults.exits],
         }
         print(f"{'events':24}{2 * changes:8}  ({changes} changes to customers, each with an outbox row)")
         print(f"{'reads of the view':24}{self.analyst.reads:8}")
+        print(f"{'erasures':24}{len(self.officer.forgotten):8}")
         print(f"{'faults':24}{self.faults.counts.total():8}")
         for name, count in self.faults.counts.most_common():
             print(f"{count:32}  {name}")

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.chaos import officer
 from tests.support.events import pseudonym
 
 _SHIPPED = Path(__file__).parents[2] / "brew-cdc.toml"
@@ -25,23 +26,32 @@ NONE = Differences()
 
 
 @contextmanager
-def connected(site, connect, database):
+def connected(site, connect, database, *, orders=False):
     """Starts both connectors, and points the site's config at them and at Postgres. Yields them."""
+    more = {"table.include.list": r"public\.(customers|orders|debezium_signal)"} if orders else {}
+    if orders:
+        database.execute(officer.ORDERS)
     with (
-        connect.register(database, wait=False) as cdc,
+        connect.register(database, more, wait=False) as cdc,
         connect.register(database, outbox=True) as outbox,
     ):
         cdc.wait_until_streaming()
         tables = site.config["tables"] = tomllib.loads(_SHIPPED.read_text())["tables"]
         tables["customers"]["topic"] = cdc.topic()
         tables["outbox"]["topic_pattern"] = re.escape(outbox.outbox_topic("")) + "(.+)"
+        if orders:
+            tables["orders"] = officer.ENTRY | {"topic": cdc.topic("orders")}
         site.config["postgres"] = {"dsn": database.dsn}
         yield cdc, outbox
 
 
-def differences(site, database):
+def differences(site, database, forgotten=()):
     """The rules are applied here by the contract's formulas, and not by the worker's code."""
-    wanted, found = dict(_source(database)), list(_views(site))
+    wanted, found = dict(_source(database, forgotten)), list(_views(site))
+    if "orders" in site.config["tables"]:
+        orders = database.execute("SELECT id, customer_id FROM orders")
+        wanted |= {("orders", id): owner for id, owner in orders if ("customers", owner) in wanted}
+        found += [(("orders", row["id"]), row["customer_id"]) for row in site.rows("orders", "*")]
     counts = Counter(key for key, _ in found)
     return Differences(
         lost=frozenset(wanted.keys() - counts.keys()),
@@ -50,12 +60,13 @@ def differences(site, database):
     )
 
 
-def _source(database):
+def _source(database, forgotten):
     customers = (
         "SELECT id, email, full_name, status, (extract(epoch FROM updated_at) * 1e6)::bigint FROM customers"
     )
     for id, email, name, status, updated_at in database.execute(customers):
-        yield ("customers", id), (_email(email), pseudonym(name), status, updated_at)
+        if email not in forgotten:
+            yield ("customers", id), (_email(email), pseudonym(name), status, updated_at)
     outbox = "SELECT id::text, aggregate_type, aggregate_id, type, payload FROM outbox"
     for id, *columns, payload in database.execute(outbox):
         rules = {"id": int, "email": _email, "status": str}

@@ -29,7 +29,6 @@ def erase(server: Server, config: Config, start: list[str], look: Look, *, thoro
     done: list[Trail] = []
     shut = not thorough
     while True:
-        wait_for_inserts(server, None if thorough else names)
         lists = suppressed.tag_lists(server, names, lists)
         suppression = Suppression(key, lists={name: each.tags for name, each in lists.items()}).under(config)
         copies = Copies(server, config, names)
@@ -39,6 +38,7 @@ def erase(server: Server, config: Config, start: list[str], look: Look, *, thoro
             # An insert in flight may bring more tied rows, so look again until nothing more turns up.
             if new or not shut:
                 suppressed.add(server, new)
+                wait_for_inserts(server, None if thorough else names)
                 unreached = {name for trail in trails for name in trail.findings.unreached}
                 # Before anything is deleted: a table that goes live later must not need it to be searched.
                 restart_rebuilds(server, names if thorough else unreached & copies.shadows.keys())

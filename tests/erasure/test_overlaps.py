@@ -1,0 +1,98 @@
+"""An erasure that overlaps a rebuild, a first load, or an insert on another replica."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+from msgspec.structs import replace
+
+from pipeline.clickhouse import catalog
+from pipeline.clickhouse.erasure import erase, replicas
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.target import open_target
+from pipeline.config.settings import ClickHouseSettings
+from pipeline.demo.embedded.clickhouse import EmbeddedClickHouse
+from pipeline.demo.embedded.processes import free_port
+from pipeline.errors import Fatal, Unavailable
+from tests.erasure.shop import ID, tie
+from tests.support.events import event
+from tests.support.site import eventually
+
+
+def test_a_table_that_goes_live_at_the_last_moment_is_searched(shop, monkeypatch):
+    shop.table("customers", {"id": ID})
+    for table, parent in {"orders": "customers", "lines": "orders", "notes": "orders"}.items():
+        shop.table(table, {"id": ID, "parent": ID}, ties=[tie(parent, "parent")])
+        shop.send(table, *(event("c", {"id": id, "parent": id}) for id in (1, 2)))
+    shop.work("customers", "orders", "lines")
+    # A rebuild of lines, and a first load of notes, are filled and about to be swapped in.
+    config, lines = shop.opened(), catalog.load(shop.server, "lines").live
+    shadows = [
+        replace(lines, table=t, stream=shop.topic(t), generation=1, live=False) for t in ("lines", "notes")
+    ]
+    for shadow in shadows:
+        catalog.add(shop.server, shadow)
+        open_target(shop.server, config, shadow.table, shadow=True)
+        shop.sql(f"INSERT INTO $db_cdc.{shadow.physical} SELECT * FROM $db_cdc.lines")
+    restart = erase.restart_rebuilds
+
+    def swap_first(server, names):
+        while shadows:
+            catalog.add(server, replace(shadows.pop(), live=True))
+        restart(server, names)
+
+    monkeypatch.setattr(erase, "restart_rebuilds", swap_first)
+    assert shop.forget("customers", "id=1")["removed"] == {
+        "customers": 0,
+        "orders": 1,
+        "lines": 1,
+        "notes": 1,
+    }
+    assert shop.stored("(orders|lines|notes)", "id") == {2}
+
+
+class Cloud(Server):
+    """Only ClickHouse Cloud has these engines, so here a server merely claims them."""
+
+    engine = "SharedMergeTree"
+
+    def value(self, sql):
+        return self.engine if "any(engine)" in sql else super().value(sql)
+
+
+def test_it_waits_for_every_replica_though_no_cluster_is_configured(tmp_path):
+    ports = free_port(), free_port()
+    hosts = "".join(f"<replica><host>127.0.0.1</host><port>{port}</port></replica>" for port in ports)
+    clusters = f"<remote_servers><default><secret>s</secret><shard>{hosts}</shard></default></remote_servers>"
+    with ExitStack() as stack, ThreadPoolExecutor() as threads:
+        running = [
+            stack.enter_context(
+                EmbeddedClickHouse(tmp_path / str(p), server_xml=f"<tcp_port>{p}</tcp_port>{clusters}")
+            )
+            for p in ports
+        ]
+        near, far = (Cloud(ClickHouseSettings(url=each.url, database="b")) for each in running)
+        for server in (near, far):
+            server.execute("SYSTEM START LISTEN TCP")
+            server.execute("CREATE DATABASE b_cdc")
+            server.execute("CREATE TABLE b_cdc.t (n UInt8) ENGINE = Memory")
+
+        slow = threads.submit(far.execute, "INSERT INTO `b_cdc`.t SELECT 1 + sleep(2)")
+        eventually(lambda: far.value("SELECT count() FROM system.processes WHERE query_kind = 'Insert'"), 1)
+        replicas.wait_for_inserts(near)
+        assert far.value("SELECT count() FROM b_cdc.t") == 1
+        slow.result()
+
+        waiting = threads.submit(replicas.wait_for_rows, far, "b_cdc.t", "n = 1")
+        with pytest.raises(TimeoutError):
+            waiting.result(0.5)
+        near.execute("INSERT INTO b_cdc.t VALUES (1)")
+        waiting.result(60)
+
+        running[1].kill()
+        with pytest.raises(Unavailable):
+            replicas.wait_for_inserts(near)
+        unnamed = Cloud(near.settings)
+        unnamed.engine = "ReplicatedMergeTree"
+        with pytest.raises(Fatal, match=r"Set clickhouse\.cluster"):
+            replicas.wait_for_inserts(unnamed)
