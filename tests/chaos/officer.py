@@ -42,7 +42,7 @@ class Officer:
             self._waiting.append(email)
 
     def run(self, over):
-        while self._waiting and not over.wait(self._random.uniform(0.5, 3)):
+        while self._waiting and not over.wait(self._random.uniform(1, 10)):
             email = self._waiting.pop()
             key = self._keys[email][-1]
             if self._random.random() < 0.5:  # the copy may not have heard of this yet

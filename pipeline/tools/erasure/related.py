@@ -39,13 +39,18 @@ def source_relations(config: Config) -> Relations | None:
 
 def untied(config: Config, tables: list[str], relations: Relations | None = None) -> list[Untied]:
     """By foreign keys where Postgres's `relations` are known, and by the names of columns."""
-    names = {table.source_table(name): name for name, table in config.tables.items()}
-    relations = {source: _from_config(config, name) for source, name in names.items()} | (relations or {})
     owners, found = _owners(config, tables), []
     explained = {
         (name, c) for name, table in config.tables.items() for tie in table.ties for c in tie.columns
     }
-    for link in possible_ties(relations):
+    sources = {table.source_table(name): name for name, table in config.tables.items()}
+    names = sources | {("", name): name for name in config.tables}
+    links = possible_ties(
+        {s: _from_config(config, name, s) for s, name in sources.items()} | (relations or {})
+    )
+    if relations is None:  # a topic need not have its table's name
+        links += possible_ties({("", name): _from_config(config, name, ("", name)) for name in config.tables})
+    for link in links:
         name, parent = names.get(link.table), names.get(link.parent)
         explained |= {(name or "", column) for column in link.columns}
         if not name or parent not in owners or name == parent:
@@ -93,13 +98,11 @@ def _by_resemblance(
                 yield Untied(name, f"its {column} may hold the same {settings.rule.rule} as {table}")
 
 
-def _from_config(config: Config, name: str) -> Relation:
+def _from_config(config: Config, name: str, source: SourceTable) -> Relation:
     table = config.tables[name]
     columns = {column: SourceColumn(column, str(each.type or "")) for column, each in table.columns.items()}
     # It does not say which columns are unique, so any that another table names in full may be.
-    return Relation(
-        table.source_table(name), columns, table.key, [(column,) for column in columns if _names_one(column)]
-    )
+    return Relation(source, columns, table.key, [(column,) for column in columns if _names_one(column)])
 
 
 def _names_one(column: str) -> bool:
