@@ -4,9 +4,10 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from pipeline.config.settings import Config
+from pipeline.config.ties import Tie
 from pipeline.privacy.pseudonyms import DIGITS, pseudonymizer
 from pipeline.privacy.rules import BaseRule, Email, Phone
 from pipeline.types.postgres import PgType
@@ -111,6 +112,9 @@ def same_epoch(one: int, other: int) -> bool:
     return one >> 64 == other >> 64
 
 
+By = Literal["key", "value", "tie", "referred"]
+
+
 class Check(NamedTuple):
     """One way in which a row can turn out to be forgotten."""
 
@@ -118,9 +122,10 @@ class Check(NamedTuple):
     columns: tuple[str, ...]  # of the row
     form: str
     where: dict[str, str]
+    tags: Container[str]  # the plain ones. Only `Suppression.standings` knows spans, holds and earlier names.
     # "referred" forgets no row. It is for columns, beside the key, that other tables' ties refer to.
-    by: Literal["key", "value", "tie", "referred"]
-    tagged: tuple[str, ...]  # the columns of `table` that `columns` stand for
+    by: By = "key"
+    tagged: tuple[str, ...] = ()  # the columns of `table` that `columns` stand for
     shared: bool = False
 
 
@@ -190,24 +195,28 @@ class Suppression:
     def checks(self, config: Config, name: str) -> list[Check]:
         """For the rows of one table: by its own key first, then by other columns and by its ties."""
         self.under(config)
-        key, found = config.tables[name].key, []
+        key, found = config.tables[name].key, {}
+
+        def add(by: By, table: str, tagged: tuple[str, ...], form: str, tie: Tie | None = None) -> None:
+            plain = (tags for each, own, tags in self._of(table) if (each, own) == (tagged, Form(form)))
+            columns, where, shared = (tie.columns, tie.where, tie.shared) if tie else (tagged, {}, False)
+            found[by, tagged, form, repr(tie)] = Check(
+                table, columns, form, where, next(plain, ()), by, tagged, shared
+            )
+
         for columns, form, _ in self._of(name):
             if set(columns) == set(key):
-                found.append(Check(name, key, form.values, {}, "key", key))
+                add("key", name, key, form.values)
             else:
-                by: Literal["referred", "value"] = "referred" if form.kind else "value"
-                found.append(Check(name, columns, form.values, {}, by, columns))
+                add("referred" if form.kind else "value", name, columns, form.values)
         for tie in config.tables[name].ties:
             ends = tie.references or config.tables[tie.table].key
-            forms = {form.values for columns, form, _ in self._of(tie.table) if set(columns) == set(ends)}
-            found += [
-                Check(tie.table, tie.columns, form, tie.where, "tie", ends, tie.shared)
-                for form in sorted(forms)
-            ]
-        if found:
-            found += [Check(name, ends, "", {}, "referred", ends) for ends in referred(config, name)]
-        order = ("key", "value", "tie", "referred")
-        return sorted({repr(check): check for check in found}.values(), key=lambda c: order.index(c.by))
+            for columns, form, _ in self._of(tie.table):
+                if set(columns) == set(ends):
+                    add("tie", tie.table, ends, form.values, tie)
+        for ends in referred(config, name) if found else ():
+            add("referred", name, ends, "")
+        return sorted(found.values(), key=lambda check: get_args(By).index(check.by))
 
     def _of(self, table: str) -> Iterable[tuple[tuple[str, ...], Form, Container[str]]]:
         renamed = self._renamed.get(table, {})

@@ -22,7 +22,7 @@ from tests.chaos import brew
 from tests.chaos.faults import SESSION_SECONDS, Faults
 from tests.chaos.migrations import Migrations
 from tests.chaos.officer import Officer
-from tests.chaos.traffic import Analyst, Application
+from tests.chaos.traffic import Accountant, Analyst, Application
 from tests.support.site import Site, eventually
 from tests.support.stories import staged
 from tests.worker.faults.proxy import Proxy
@@ -37,6 +37,7 @@ class Chaos:
     def __init__(self, site, proxy, postgres, connect, seed):
         self.faults = Faults(site, proxy, postgres, connect)
         self.analyst = Analyst(site)
+        self.accountant = Accountant(site)
         self.found = brew.NONE
         self._site, self._proxy, self._connect = site, proxy, connect
         self._database = postgres.create_database()
@@ -48,10 +49,12 @@ class Chaos:
     def run(self, seconds):
         """Prints what happened, and says whether all went well."""
         site = self._site
-        site.config["clickhouse"] |= {"url": self._proxy.url, "timeout_seconds": 10}
+        site.config["clickhouse"] |= {"url": self._proxy.url, "timeout_seconds": 10, "settle_rows": 0}
         site.config["kafka"]["options"]["session.timeout.ms"] = SESSION_SECONDS * 1000
         del site.config["batch"]
         with brew.connected(site, self._connect, self._database, orders=True):
+            site.config["tables"]["customers"]["order_by"] = ["status"]
+            self._application.prepare()
             self.officer.prepare(math.ceil(seconds / 8))
             self.faults.staff()
             eventually(lambda: brew.differences(site, self._database), brew.NONE, _CATCH_UP_SECONDS)
@@ -71,10 +74,11 @@ class Chaos:
 
     def _strike(self, seconds):
         over = threading.Event()
-        with ThreadPoolExecutor(8) as threads:
+        with ThreadPoolExecutor(10) as threads:
             try:
                 running = [
-                    threads.submit(each.run, over) for each in (self._application, self.analyst, self.officer)
+                    threads.submit(each.run, over)
+                    for each in (self._application, self.analyst, self.accountant, self.officer)
                 ]
                 running += [threads.submit(self.faults.run, *each, over) for each in self._randoms.items()]
                 wait(running, seconds, FIRST_EXCEPTION)
@@ -119,6 +123,7 @@ class Chaos:
         failures = {
             **{f"rows {name}": keys for name, keys in self.found._asdict().items()},
             "rows seen to go back": self.analyst.went_back,
+            "wrong counts and sums": self.accountant.miscounts,
             "traces of the forgotten": self.traces,
             "dead letters": self._site.dead_letters(),
             "halts and notices": self._site.conditions(),
@@ -126,6 +131,7 @@ class Chaos:
         }
         print(f"{'events':24}{2 * changes:8}  ({changes} changes to customers, each with an outbox row)")
         print(f"{'reads of the view':24}{self.analyst.reads:8}")
+        print(f"{'counts and sums':24}{self.accountant.reads:8}")
         print(f"{'erasures':24}{len(self.officer.forgotten):8}")
         print(f"{'faults':24}{self.faults.counts.total():8}")
         for name, count in self.faults.counts.most_common():

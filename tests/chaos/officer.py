@@ -15,6 +15,7 @@ ORDERS = """
 ENTRY = {
     "key": ["id"],
     "history": True,
+    "order_by": ["customer_id"],
     "ties": [{"table": "customers", "columns": ["customer_id"]}],
     "columns": kept(id="bigint", customer_id="bigint"),
 }
@@ -69,8 +70,8 @@ class Officer:
             (row["_table"], row["id"])
             for table, condition in places.items()
             for row in self._site.sql(
-                f"SELECT _table, id FROM merge($db_cdc, '^{table}(__moved|__history)?$') "
-                f"WHERE ({condition}) AND NOT _deleted"
+                f"SELECT _table, id FROM merge($db_cdc, '^{table}(__moved|__history|__settled_[0-9a-f]+__0)?$') "
+                f"WHERE ({condition}) AND NOT ifNull(_deleted, 0)"
             )
         }
 

@@ -16,6 +16,7 @@ def test_a_short_run_loses_doubles_and_spoils_no_row():
     figures = {name: int(count) for name, count in re.findall(r"(?m)^([a-z ]+?) +(\d+)", done.stdout)}
     assert figures["events"] > 100
     assert figures["faults"] >= 3
+    assert (figures["counts and sums"] > 0, figures["wrong counts and sums"]) == (True, 0)
     assert figures["erasures"] >= 1
     assert figures["traces of the forgotten"] == 0
     assert figures["rows lost"] == figures["rows doubled"] == figures["rows wrong"] == 0

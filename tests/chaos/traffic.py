@@ -21,6 +21,8 @@ _WITH_OUTBOX = (
     "WITH changed AS ({} RETURNING id) INSERT INTO outbox"
     " SELECT %(event)s, 'customer', id::text, %(kind)s, %(payload)s, now() FROM changed"
 )
+# These customers are updated all along, but their number and the sum of their ids never change.
+_STEADY = range(-200, 0)
 _PER_TRANSACTION = 10
 _PAUSE_SECONDS = 0.05
 _RECENT = 500  # changes go to recent customers, so that those of one key follow each other closely
@@ -33,6 +35,11 @@ class Application:
         self._database = database
         self._random = random
         self._changes = self._last_id = 0
+
+    def prepare(self):
+        self._database.execute(
+            f"INSERT INTO customers SELECT id, NULL, NULL, '0', now() FROM generate_series({_STEADY[0]}, -1) id"
+        )
 
     def run(self, over):
         while not over.wait(0.2):
@@ -48,7 +55,9 @@ class Application:
         self._changes += 1
         self._last_id += kind in ("new", "rekey")
         id = self._last_id if kind == "new" else max(self._last_id - 1 - self._random.randrange(_RECENT), 0)
-        email, name = person(id)
+        if kind == "update" and self._random.random() < 0.3:
+            id = self._random.choice(_STEADY)
+        email, name = person(abs(id))
         row = {"id": id, "email": email, "full_name": name, "status": str(self._changes)}
         more = {"new_id": self._last_id, "event": uuid.uuid4(), "kind": kind, "payload": Jsonb(row)}
         postgres.execute(_WITH_OUTBOX.format(_STATEMENTS.get(kind, _STATEMENTS["insert"])), row | more)
@@ -74,4 +83,24 @@ class Analyst:
                         self.went_back.add(id)
                 shown = dict(zip(ids, numbers, strict=True))
                 highest |= shown
+                self.reads += 1
+
+
+class Accountant:
+    """Counts and sums again and again. While upkeep moves rows, none may show twice or not at all."""
+
+    def __init__(self, site):
+        self.reads = 0
+        self.miscounts = set()
+        self._site = site
+
+    def run(self, over):
+        while not over.wait(0.3):
+            with suppress(QueryFailed, urllib3.exceptions.HTTPError):
+                for table in self._site.config["tables"]:
+                    if doubled := self._site.value(f"SELECT count() - uniqExact(id) FROM $db.{table}"):
+                        self.miscounts.add(f"read {self.reads}: {doubled} rows of {table} twice")
+                steady = self._site.value("SELECT (count(), sum(id))::String FROM $db.customers WHERE id < 0")
+                if steady != f"({len(_STEADY)},{sum(_STEADY)})":
+                    self.miscounts.add(f"read {self.reads}: the steady customers' count and sum are {steady}")
                 self.reads += 1

@@ -111,7 +111,6 @@ class Shop(Site):
 
     def stored(self, table, column):
         """Each value that a row of any kind has, but for delete markers."""
-        rows = self.sql(
-            f"SELECT DISTINCT {column} AS v FROM merge($db_cdc, '^{table}(__.*)?$') WHERE NOT _deleted"
-        )
+        family = f"^{table}(__[0-9]+)?(__moved|__history|__settled_[0-9a-f]+__0)?$"
+        rows = self.sql(f"SELECT DISTINCT {column} AS v FROM merge($db_cdc, '{family}') WHERE NOT _deleted")
         return {row["v"] for row in rows} - {None}

@@ -17,11 +17,12 @@ from tests.tools.sync.test_planning import planned
 
 EMAIL = {"type": "text", "rule": "email"}
 SCHEMA = """
-    CREATE TABLE plans (id int PRIMARY KEY, name text);
+    CREATE TABLE plans (id int PRIMARY KEY, name text, created_by int);
     CREATE TABLE addresses (id int PRIMARY KEY, street text);
     CREATE TABLE stores (id int PRIMARY KEY, name text, zip text, address_id int REFERENCES addresses);
     CREATE TABLE customers (id int PRIMARY KEY, email text UNIQUE, address_id int REFERENCES addresses,
                             plan_id int REFERENCES plans, store_id int REFERENCES stores);
+    ALTER TABLE plans ADD FOREIGN KEY (created_by) REFERENCES customers;
     CREATE TABLE payments (id int PRIMARY KEY, payer int) PARTITION BY RANGE (id);
     CREATE TABLE payments_a PARTITION OF payments FOR VALUES FROM (0) TO (9);
     CREATE TABLE payments_b PARTITION OF payments FOR VALUES FROM (9) TO (99);
@@ -58,14 +59,15 @@ def test_init_and_sync_propose_each_kind_of_tie_and_forget_misses_it_aloud(tmp_p
         source.connect()
         source.store()
         assert ties(source.config) == TIES
-        assert untied(source.config, ["customers"], source_relations(source.config)) == []
+        related = untied(source.config, ["customers"], source_relations(source.config))
+        assert list(map(str, related)) == ["plans: its created_by refers to customers"]
 
         document = tomlkit.parse(source.path.read_text())
         for name in TIES:
             del document["tables"][name]["ties"]
         source.path.write_text(tomlkit.dumps(document))
         related = untied(source.config, ["customers"], source_relations(source.config))
-        assert {each.table for each in related} == TIES.keys()
+        assert {each.table for each in related} == {*TIES, "plans"}
         assert {each.table for each in untied(source.config, ["customers"])} >= {"addresses", "visits"}
         cautious = planned(source)
         assert (len(cautious.advice), ties(cautious.config)) == (6, {})

@@ -2,8 +2,9 @@
 
 import pytest
 
-from pipeline.tools.erasure.belongings import belongings
+from pipeline.clickhouse.upkeep.keep_up import keep_up
 from pipeline.tools.erasure.request import from_arguments
+from pipeline.tools.export.belongings import belongings
 from tests.erasure.shop import ID, TEXT, tie
 from tests.support.events import event, key_change, pseudonym
 
@@ -29,15 +30,18 @@ def line(id, of):
 
 def test_an_order_is_whose_it_was_last(shop):
     add_tables(shop)
+    shop.config["tables"]["orders"]["order_by"] = ["customer_id"]  # which gives it a settled copy
     shop.send("customers", event("c", person(1, "ada")), event("c", person(2, "bob")))
     shop.send("orders", *(order("c", *each) for each in [(10, 1), (11, 2), (12, 1)]))
     shop.send("orders", order("u", 10, 2), order("u", 11, 1), order("u", 12, None))
     shop.send("lines", line(100, 10), line(110, 11), line(120, 12))
     shop.work()
     config = shop.opened()
+    keep_up(shop.server, "orders", at_once=True)
     held = belongings(shop.server, config, "customers", from_arguments(config.tables["customers"], ["id=1"]))
-    assert held.keys == {"customers": {(1,)}, "orders": {(11,), (12,)}, "lines": {(110,), (120,)}}
-    assert [key for key, _ in held.versions["orders"]] == [(10,)]
+    whole = {name: theirs.whole for name, theirs in held.tables.items()}
+    assert whole == {"customers": {(1,)}, "orders": {(11,), (12,)}, "lines": {(110,), (120,)}}
+    assert [key for key, _ in held.tables["orders"].versions] == [(10,)]
 
     receipt = shop.forget("customers", "id=1")
     assert receipt["removed"] == {"customers": 1, "orders": 2, "lines": 2}

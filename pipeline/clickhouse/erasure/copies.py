@@ -70,7 +70,14 @@ class Copy:
         return all(self._columns[name].rule == "keep" for name in names)
 
     def known(self, names: Sequence[str], stored: Values) -> Known:
-        return Known(stored, tuple(map(as_text, stored)) if self.keeps(names) else None)
+        if not self.keeps(names):
+            return Known(stored)
+        kinds = (self._columns[name].source_type for name in names)
+        # Arrow carries these as text, and ClickHouse prints them in a way of its own.
+        read = (
+            read_text(v, k) if k.name == "timestamp_ns" else v for v, k in zip(stored, kinds, strict=True)
+        )
+        return Known(stored, tuple(map(as_text, read)))
 
     def forms(self, names: Sequence[str], known: Known) -> dict[str, dict[str, str]]:
         """{a form of tag: the texts to tag, by column}"""

@@ -11,8 +11,10 @@ import pyarrow as pa
 from pipeline.clickhouse import tables, views
 from pipeline.clickhouse.erasure.replicas import on_each, wait_for_rows
 from pipeline.clickhouse.erasure.replicas import wait_for_inserts as wait_for_inserts
-from pipeline.clickhouse.sql import identifier, identifiers, literal
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import identifiers, literal
 from pipeline.clickhouse.target import Target
+from pipeline.clickhouse.upkeep.erasing import erasing_settled
 from pipeline.errors import Unavailable
 from pipeline.rows.arrow import VERSION, row_schema, rows_of, tuples
 from pipeline.rows.forgotten import Known, Move, packed, place_of
@@ -75,7 +77,7 @@ def versions(
         f"FROM {target.server.table(name)} WHERE {target.among_given(key)}"
         for name in tables.family(target.layout)
     )
-    query = f"SELECT {_sent(target, named)}, {_WORDS}, _lsn, _deleted, _op FROM ({' UNION ALL '.join(each)}) AS _row"
+    query = f"SELECT {target._as_sent(named)}, {_WORDS}, _lsn, _deleted, _op FROM ({' UNION ALL '.join(each)}) AS _row"
     rows, found = _read(target, query, key, keys), defaultdict(list)
     own = tuples(rows, (*VERSION, "_lsn", "_op", "_deleted"))
     values = tuples(rows, columns) if columns else [()] * len(rows)
@@ -97,7 +99,7 @@ def live_holders(
     among, own_key = target.among_given(columns), identifiers(key)
     ever = f"SELECT {own_key} FROM {target.server.table(target.layout.physical)} WHERE {among}"
     query = (
-        f"SELECT {_sent(target, list(dict.fromkeys([*key, *columns])))} FROM (SELECT * FROM "
+        f"SELECT {target._as_sent(list(dict.fromkeys([*key, *columns])))} FROM (SELECT * FROM "
         f"({views.live_rows(target.server, target.layout)}) WHERE ({own_key}) IN ({ever}) AND {among}) AS _row"
     )
     rows = _read(target, query, columns, values)
@@ -115,7 +117,7 @@ def moves(target: Target, key: Sequence[str], keys: Collection[Values]) -> list[
     for suffix, (event, half, leaves) in sources.items() if keys else ():
         rows = f"FROM {server.table(layout.physical + suffix)} WHERE {half}"
         query = (
-            f"SELECT DISTINCT {_sent(target, key)}, {_WORDS}, _lsn, _leaves AS _deleted, _event AS _op FROM "
+            f"SELECT DISTINCT {target._as_sent(key)}, {_WORDS}, _lsn, _leaves AS _deleted, _event AS _op FROM "
             f"(SELECT {identifiers(key)}, _version, _lsn, toUInt8({leaves}) AS _leaves, toString(({event})) AS _event "
             f"{rows} AND ({event}) IN (SELECT {event} {rows} AND {target.among_given(key)})) AS _row"
         )
@@ -162,32 +164,35 @@ def delete(
         return " OR ".join(f"sipHash128({identifiers(key)}, {mark}) IN {digests}" for mark in marks)
 
     conditions = {name: listed(name) for name in tables.family(layout)}
-    for name, condition in conditions.items():
-        server.execute(f"ALTER TABLE {server.table(name)} DELETE WHERE {condition}", mutations_sync=0)
+    with erasing_settled(server, layout, conditions[layout.physical]):
+        _mutate(server, conditions, run)
+    server.execute(f"ALTER TABLE {server.cdc}.erasing DROP PARTITION '{run}'")
+
+
+def _mutate(server: Server, conditions: dict[str, str], run: str) -> None:
     # Polled, since a large table takes longer than any HTTP timeout.
     unfinished = (
         f"database = {literal(server.cdc_database)} AND position(command, '{run}') > 0 AND NOT is_done"
     )
     pause = 0.02
-    while True:
-        waiting = on_each(server, "latest_fail_error_code_name AS error", "system.mutations", unfinished)
-        if error := next((row["error"] for row in waiting if row["error"]), None):
-            raise Unavailable(
-                f"ClickHouse could not delete the rows ({error}). Mend that, and run this again."
+    # A replica may not have heard of a mutation yet, and a replay may have stored a single version again.
+    while left := [
+        n for n, each in conditions.items() if on_each(server, "DISTINCT 1", server.table(n), each)
+    ]:
+        for name in left:
+            server.execute(
+                f"ALTER TABLE {server.table(name)} DELETE WHERE {conditions[name]}", mutations_sync=0
             )
-        if not waiting:
-            # A replica may not have heard of the mutation yet, and a replay may have stored a single version again.
-            left = [
-                n for n, each in conditions.items() if on_each(server, "DISTINCT 1", server.table(n), each)
-            ]
-            if not left:
-                break
-            for name in left:
-                server.execute(
-                    f"ALTER TABLE {server.table(name)} DELETE WHERE {conditions[name]}", mutations_sync=0
+        time.sleep(pause)
+        while waiting := on_each(
+            server, "latest_fail_error_code_name AS error", "system.mutations", unfinished
+        ):
+            if error := next((row["error"] for row in waiting if row["error"]), None):
+                raise Unavailable(
+                    f"ClickHouse could not delete the rows ({error}). Mend that, and run this again."
                 )
-        time.sleep(pause := min(pause * 2, 1))
-    server.execute(f"ALTER TABLE {server.cdc}.erasing DROP PARTITION '{run}'")
+            time.sleep(pause := min(pause * 2, 1))
+        pause = min(pause * 2, 1)
 
 
 def as_deletes(target: Target, key: Sequence[str], single: Collection[tuple[Values, int]]) -> pa.Table | None:
@@ -196,7 +201,7 @@ def as_deletes(target: Target, key: Sequence[str], single: Collection[tuple[Valu
         return None
     history = target.server.table(target.layout.physical + tables.HISTORY)
     query = (
-        f"SELECT {_sent(target, key)}, {_WORDS}, _lsn, toUnixTimestamp64Micro(_row._changed_at) AS _changed_at FROM "
+        f"SELECT {target._as_sent(key)}, {_WORDS}, _lsn, toUnixTimestamp64Micro(_row._changed_at) AS _changed_at FROM "
         f"(SELECT * EXCEPT _epoch FROM {history} WHERE _op = 'u' AND {target.among_given(key)}) AS _row"
     )
     rows = _read(target, query, key, {each for each, _ in single})
@@ -213,19 +218,12 @@ def _read(target: Target, query: str, columns: Sequence[str], values: Collection
     return target.read(query, _table(target, columns, values), columns)
 
 
-def _sent(target: Target, columns: Sequence[str]) -> str:
-    """In the types that Arrow carries, from a subquery named _row."""
-    types = target.layout.clickhouse_types()
-    kinds = {name: types[name].replace("UUID", "String").replace("Time64(6)", "String") for name in columns}
-    return ", ".join(f"CAST(_row.{identifier(n)} AS {kind}) AS {identifier(n)}" for n, kind in kinds.items())
-
-
 def _distinct(target: Target, columns: Sequence[str], condition: str) -> str:
     each = (
         f"SELECT {identifiers(columns)} FROM {target.server.table(name)} WHERE {condition}"
         for name in tables.family(target.layout)
     )
-    return f"SELECT DISTINCT {_sent(target, columns)} FROM ({' UNION ALL '.join(each)}) AS _row"
+    return f"SELECT DISTINCT {target._as_sent(columns)} FROM ({' UNION ALL '.join(each)}) AS _row"
 
 
 def _table(target: Target, columns: Sequence[str], values: Collection[Values]) -> pa.Table:

@@ -307,12 +307,11 @@ class Trail:
         for row_key, versions in stored.versions(copy.target, key, keys, copy.physical(names)).items():
             # A row is whose it was last. One that was only cut loose, as by ON DELETE SET NULL, is nobody else's.
             owned = [each for each in versions if each.is_row and None not in each.values[: len(columns)]]
-            if owned and matches(owned[-1]):
-                claims.append(
-                    Claim(
-                        copy.known(copy.key, row_key), owned[-1].place or NOW, onward=False, shared=tie.shared
-                    )
-                )
+            known = copy.known(copy.key, row_key)
+            # One that went to another forgotten person has left only a marker.
+            passed_on = versions[-1].deleted and self.standing(table, copy.key, known).held
+            if owned and matches(owned[-1]) and not passed_on:
+                claims.append(Claim(known, owned[-1].place or NOW, onward=False, shared=tie.shared))
             past = {(row_key, each.number) for each in versions if not each.deleted and matches(each)}
             self.findings.moved[table] |= past
         self._pending.append((table, claims, lasting))

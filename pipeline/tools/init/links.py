@@ -8,7 +8,9 @@ from pipeline.config.tables import TableSettings
 from pipeline.source.catalog import ForeignKey, Relation
 from pipeline.source.connector_settings import SourceTable
 from pipeline.tools.init.guessed_keys import guessed_keys, singular
+from pipeline.tools.init.names import read
 from pipeline.tools.init.personal import words
+from pipeline.tools.init.subjects import subjects
 
 End = tuple[SourceTable, str]
 
@@ -73,9 +75,16 @@ def possible_ties(relations: Mapping[SourceTable, Relation]) -> list[Link]:
         for child, each, _ in references
         if is_people(each.parent[1]) and each.parent != child.source
     }
+    about, referred = (
+        subjects(relations),
+        {each.parent for child, each, _ in references if each.parent != child.source},
+    )
     links = []
     for child, reference, guessed in references:
         parent, objection = relations[reference.parent], _objection(child, reference)
+        is_catalogue = about[child.source].is_impersonal and child.source in referred
+        if is_catalogue and read(reference.columns[0]).has("steward"):
+            objection = objection or "they only look after these rows, which others refer to"
         if parent is not child and parent.source not in owned and _holds_details(parent, child, reference):
             links.append(
                 Link(parent.source, reference.parent_columns, child.source, reference.columns, True, guessed)
