@@ -114,6 +114,9 @@ def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Ite
     parts = [(rows, most_bytes)]
     while parts:
         part, limit = parts.pop()
+        if part is not rows:  # else the allocators keep the large buffers of many parts
+            pa.default_memory_pool().release_unused()
+            pa.system_memory_pool().release_unused()
         try:
             if len(part) * row_bytes * toast.COPIES <= limit:
                 row_bytes = 0
@@ -124,7 +127,6 @@ def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Ite
                 raise
         halves = toast.halves(part, target.layout.key)
         parts += [(half, limit if len(halves) > 1 else math.inf) for half in reversed(halves)]
-        pa.default_memory_pool().release_unused()  # else it keeps the large buffers of many parts
 
 
 def _cut(rows: pa.Table, cuts: int) -> list[pa.Table]:

@@ -58,6 +58,7 @@ class Dispatcher:
         self._owners: dict[Partition, TablePipeline] = {}
         self._blocked_since: dict[TablePipeline, float] = {}
         self._trickling = False
+        self._seconds = _BUSY_SECONDS  # that a read may wait
 
     async def turn(
         self, pipelines: Sequence[TablePipeline], limits: BatchSettings, *, reading: bool = True
@@ -138,7 +139,9 @@ class Dispatcher:
         if self._trickling:  # else every few records would cost a turn
             await self._clock.wait(min(self._limits.seconds / 8, _NAP_SECONDS), asyncio.Event())
         idle = all(pipeline.is_open and pipeline.batcher.drained for pipeline in self._fetching)
-        runs = await self._thread.run(partial(self._records.read, _IDLE_SECONDS if idle else _BUSY_SECONDS))
+        # A read cannot be cut short, so only a worker that has been idle for a while waits long.
+        self._seconds = min(2 * self._seconds, _IDLE_SECONDS) if idle else _BUSY_SECONDS
+        runs = await self._thread.run(partial(self._records.read, self._seconds))
         self._trickling = bool(runs) and runs[-1].at_end and sum(len(run.messages) for run in runs) < _TRICKLE
         for run in runs:
             pipeline = self._owners[run.partition]

@@ -1,5 +1,8 @@
 """Where batches end, and what one table's trouble costs the others."""
 
+import asyncio
+from functools import partial
+
 import pytest
 
 from tests.worker.fakes import RECORD_BYTES, Core, Hangs
@@ -83,3 +86,27 @@ def test_a_ledger_insert_that_hangs_holds_up_no_later_one():
         core.released.set()
         core.pass_time(1)
         assert core.pipelines["hangs"].checkpoints[core.tables["hangs"].partition].offset == 2
+
+
+def test_while_many_batches_wait_for_a_store_the_others_grow_and_the_oldest_goes_first():
+    names = [f"t{number}" for number in range(10)]
+    with Core(*names) as core:
+        core.pass_time(0.1)
+        turns = {name: asyncio.Event() for name in names}
+        for pipeline in core.pipelines.values():
+            pipeline.store = partial(in_turn, turns[pipeline.name], pipeline.store)
+        for name in [*names[:8], "t9", "t8", "t9"]:
+            core.produce(name, 1)
+            core.pass_time(0.5)
+        for name in ("t0", "t8", "t9"):
+            turns[name].set()
+        order = []
+        for name in ("t8", "t9"):
+            core.tables[name].batches = order
+        core.pass_time(1)
+        assert order == [[0, 1], [0]]
+
+
+async def in_turn(turn, store, batch):
+    await turn.wait()
+    await store(batch)
