@@ -133,7 +133,9 @@ class _Vocabulary:
             for ending, stem, least in _ENDINGS
             if token.endswith(ending) and len(token) - len(ending) >= least
         )
-        return next((form for form in (token, *forms) if form in self.known), None)
+        found = [form for form in (token, *forms) if form in self.known]
+        # English first: `classes` is the plural of class, rather than of classe.
+        return min(found, key=lambda form: (form != token, form in self.head_first), default=None)
 
     def parts(self, token: str) -> list[str]:
         """The known words in one run of letters, and what is left of it."""

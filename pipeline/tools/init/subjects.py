@@ -53,7 +53,8 @@ class _Table:
             self.references[column] = parent
 
     def subject(self, about: About, lists: Mapping[SourceTable, Name]) -> Subject:
-        groups = (*_SENSITIVE, "own_trait") if about is About.PERSON else _SENSITIVE
+        # Which product, on a prescription, is which drug.
+        groups = (*_SENSITIVE, *{About.PERSON: ["own_trait"], About.SENSITIVE: ["remedy"]}.get(about, []))
         telling = frozenset(
             column
             for column, parent in self.references.items()

@@ -69,7 +69,8 @@ def _names_a_thing(column: Name, table: Subject) -> bool:
     if whose.has("person", "addressee") or is_doer(whose.head):
         return False
     if table.about is About.PERSON:  # whose school or company may tell who they are
-        return whose.is_a("category")
+        # Not a stage_name.
+        return whose.is_a("category") and (whose.is_a("ware") or not column.has("label"))
     if table.has_people and not column.is_a("label"):  # a `panel` or a `field` may hold anything
         return whose.is_a(*_PLAIN_THINGS)
     return whose.is_a(*THINGS) or (not table.has_people and column.without("other").is_a("label"))
