@@ -78,8 +78,10 @@ def check_policy(config: Config) -> Findings:
                 yield from _columns(each)
                 yield from _key(config, each)
             yield from _kept(postgres, each, about[source])
+        objected = {(link.table, link.columns) for link in links.possible_ties(relations) if link.objection}
         for each in copied.values():
-            yield from _foreign_keys(each, copied)
+            untied = {columns for source, columns in objected if source == each.relation.source}
+            yield from _foreign_keys(each, copied, untied)
     columns = sum(len(each.relation.columns) for each in copied.values())
     yield ok("compared", f"Compared the rules with {columns} columns and samples of their values.")
 
@@ -199,7 +201,9 @@ def _in_documents(
             yield f", at {'.'.join(path)}," if path else "", hint
 
 
-def _foreign_keys(child: _Copied, copied: dict[SourceTable, _Copied]) -> Findings:
+def _foreign_keys(
+    child: _Copied, copied: dict[SourceTable, _Copied], objected: set[tuple[str, ...]]
+) -> Findings:
     for reference in child.relation.foreign_keys:
         parent = copied.get(reference.parent)
         if parent is None:
@@ -218,7 +222,7 @@ def _foreign_keys(child: _Copied, copied: dict[SourceTable, _Copied]) -> Finding
                 )
         key = tuple(field for own in parent.table.key for field, name in parent.listed.items() if name == own)
         shared = any(tie.shared and tie.table == child.name for tie in parent.table.ties)
-        declined = set(reference.columns) & set(child.table.not_tied)
+        declined = reference.columns in objected or set(reference.columns) & set(child.table.not_tied)
         if shared or declined or links.tie_objection(child.relation, reference, key):
             continue
         columns = [child.listed.get(column, column) for column in links.tie_columns(reference, key)]

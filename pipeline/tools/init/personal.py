@@ -154,7 +154,7 @@ def _of_people(column: Name, family: str, table: Subject) -> Hint | None:
     if column.has("body") and not of_goods and (number or (person and family == "text")):
         return Hint(TRAIT, "its name suggests a measure of a body", False)
     trait = column.has("own_trait") or (person and column.has("sensitive"))
-    if trait and (person or column.is_a("category")) and not column.has("thing"):
+    if trait and (person or column.is_a("category")) and not column.has("ware"):
         return named(TRAIT, False)
     pay = (
         column.has("own_income")
@@ -175,7 +175,9 @@ def _of_a_person(column: Name, family: str, values: Sequence[Any], table: Subjec
         column.has("about") or column.is_a("amount", "category")
     )
     if unknown and (
-        measured or column.head.text in ("status", "flag") or (table.name.has("patient") and family not in _TIMES)
+        measured
+        or column.head.text in ("status", "flag")
+        or (table.name.has("patient") and family not in _TIMES)
     ):
         return Hint(TRAIT, "its name is not known, and may be that of a sensitive trait", False)
     counted = column.has("amount", "about", "created", "later", *texts.THINGS)
