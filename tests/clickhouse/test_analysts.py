@@ -26,6 +26,7 @@ def users_from_roles():
     grants = dict.fromkeys(re.findall(r"CREATE ROLE IF NOT EXISTS (\w+);", text), "")
     for grant, role in re.findall(r"(GRANT [^;]+) TO (\w+);", text):
         grants[role] += f"<query>{grant}</query>"
+    grants["first_release"] = re.sub("<query>GRANT ALTER SETTINGS.*?</query>", "", grants["brew_cdc_worker"])
     return "".join(
         f"<{role}><password>pw</password><profile>default</profile>{HOME}<grants>{queries}</grants></{role}>"
         for role, queries in grants.items()
@@ -143,7 +144,13 @@ def test_an_analyst_reads_few_rows_of_a_large_table_and_no_replaced_value(brew):
     brew.run()
     insert = "INSERT INTO brew_cdc.orders (id, day, note, _version, _deleted)"
     brew.sql(f"{insert} SELECT number, number % 365, if(number < 9, 'secret', ''), 1, 0 FROM numbers(500000)")
+    brew.config["clickhouse"]["user"] = "first_release"
     brew.run()
+    notices = "SELECT cause FROM brew_cdc.conditions FINAL WHERE open AND kind = 'slow-view'"
+    assert "lacks the grant ALTER SETTINGS" in brew.value(notices)
+    brew.config["clickhouse"]["user"] = "brew_cdc_worker"
+    brew.run()
+    assert brew.sql(notices) == []
     brew.sql(f"{insert} SELECT number, 1, 'new', 2, number = 0 FROM numbers(4)")
     brew.run()
     brew.sql(f"{insert} SELECT number, 1, 'new', 3, number = 4 FROM numbers(4, 5)")

@@ -277,6 +277,19 @@ def test_a_table_whose_parts_were_numbered_anew_stays_right_and_says_why_it_is_s
     orders.check()
 
 
+def test_an_expression_that_fails_on_a_new_row_is_a_notice_until_the_row_is_gone(site):
+    orders = Orders(site, order_by=["intDiv(10, day)"])
+    orders.change({1: (1, "one"), 2: (0, "two")})
+    with pytest.raises(Halt):
+        keep_up(orders.server, "orders", at_once=True)
+    assert "ILLEGAL_DIVISION" in site.conditions()["orders", "slow-view"]
+    orders.check()
+    orders.change({2: (2, "two")})
+    keep_up(orders.server, "orders", at_once=True)
+    assert site.conditions() == {}
+    orders.check()
+
+
 def test_a_worker_keeps_a_table_settled_and_purges_it_also_while_it_is_halted(site):
     site.config["clickhouse"]["settle_rows"] = 3
     site.config["privacy"]["purge_hours"] = 0.002

@@ -1,6 +1,7 @@
 """What a release stored opens whole with today's code. Only views and commands are used: the layout may change."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import urllib3
@@ -59,8 +60,15 @@ def test_todays_code_carries_on_where_a_release_stopped(site, release):
     assert stored["orders"] == [order(10 + id, id, note=pseudonym("plain")) for id in (2, 3)]
     assert sum(offset for offset, _ in site.commits().values()) == 6
 
-    site.run()
+    site.config["clickhouse"]["settle_rows"] = 0
+    with ThreadPoolExecutor() as pool:
+        upgrade = pool.submit(site.run)
+        while not wait([upgrade], 0.1).done:
+            assert site.rows("orders", "*", "ALL") == stored["orders"]
+        upgrade.result()
     assert views(site) == stored
+    settled = "SELECT total_rows FROM system.tables WHERE database = '$db_cdc' AND engine = 'MergeTree'"
+    assert site.sql(f"{settled} AND name LIKE '%settled%'") == [{"total_rows": 2}] * 2
     assert [(each["offset"], each["column"]) for each in site.json("dlq", "list")] == [(5, "cups")]
 
     # Each partition's new event comes after whatever would be read again.

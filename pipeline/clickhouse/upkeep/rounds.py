@@ -82,7 +82,7 @@ def evict(server: Server, name: str, settled: Settled | None, more_keys: str = "
         except Stale:
             continue
         if settled and old.build:
-            _mask(settled, claimed, " UNION ALL ".join(filter(None, [_recent_keys(settled, old), more_keys])))
+            _mask(settled, claimed, [*_recent_keys(settled, old), *filter(None, [more_keys])])
         else:
             _empty(server, claimed)
         if server.value(f"SELECT {watermarks.held(server, claimed)}"):
@@ -126,9 +126,11 @@ def _empty(server: Server, claimed: Watermark) -> None:
         parts.remove(server, claimed.name, watermarks.held(server, claimed))
 
 
-def _mask(settled: Settled, claimed: Watermark, keys: str) -> None:
-    fenced = f"SELECT * FROM ({keys}) WHERE {watermarks.held(settled.server, claimed)}"
-    parts.mask(settled.server, settled.name, f"({settled.shown_key}) IN ({settled.shown_keys(fenced)})")
+def _mask(settled: Settled, claimed: Watermark, queries: list[str]) -> None:
+    """Of the keys that these give. In a mutation, ClickHouse 25.8 fails on a UNION."""
+    fenced = (f"SELECT * FROM ({keys}) WHERE {watermarks.held(settled.server, claimed)}" for keys in queries)
+    among = (f"({settled.shown_key}) IN ({settled.shown_keys(keys)})" for keys in fenced)
+    parts.mask(settled.server, settled.name, " OR ".join(among))
 
 
 def _late_keys(settled: Settled, old: Watermark) -> str:
@@ -136,14 +138,14 @@ def _late_keys(settled: Settled, old: Watermark) -> str:
     return f"({settled.key}) IN (SELECT {settled.key} FROM {settled.rows} WHERE {late})"
 
 
-def _recent_keys(settled: Settled, old: Watermark) -> str:
+def _recent_keys(settled: Settled, old: Watermark) -> list[str]:
     """Those whose last version is recent. A merge may remove any other row, and a reader would then miss its key."""
     key, rows = settled.key, settled.rows
-    return (
-        f"SELECT {key} FROM {rows} WHERE {old.recent_parts} AND _version > {old.top} UNION ALL "
+    return [
+        f"SELECT {key} FROM {rows} WHERE {old.recent_parts} AND _version > {old.top}",
         f"SELECT {key} FROM {rows} WHERE {_late_keys(settled, old)} GROUP BY {key} "
-        f"HAVING argMax(_block_number, (_version, _block_number)) > {old.block}"
-    )
+        f"HAVING argMax(_block_number, (_version, _block_number)) > {old.block}",
+    ]
 
 
 def _recent_rows(settled: Settled, old: Watermark, new: Watermark) -> str:
