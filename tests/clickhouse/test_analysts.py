@@ -141,11 +141,10 @@ def test_an_analyst_reads_few_rows_of_a_large_table_and_no_replaced_value(brew):
     brew.table(
         "orders", {name: {"type": kind, "rule": "keep"} for name, kind in columns.items()}, order_by=["day"]
     )
+    brew.config["clickhouse"]["user"] = "first_release"
     brew.run()
     insert = "INSERT INTO brew_cdc.orders (id, day, note, _version, _deleted)"
     brew.sql(f"{insert} SELECT number, number % 365, if(number < 9, 'secret', ''), 1, 0 FROM numbers(500000)")
-    brew.config["clickhouse"]["user"] = "first_release"
-    brew.run()
     notices = "SELECT cause FROM brew_cdc.conditions FINAL WHERE open AND kind = 'slow-view'"
     assert "lacks the grant ALTER SETTINGS" in brew.value(notices)
     brew.config["clickhouse"]["user"] = "brew_cdc_worker"

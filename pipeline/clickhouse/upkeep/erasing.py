@@ -39,6 +39,7 @@ def erasing_settled(server: Server, layout: Layout, listed: str) -> Iterator[Non
     )
     purge_settled(server, layout, last_is_listed)
     yield
+    parts.remove_masked(server, layout.physical)  # which a purge that was killed may have left
     for name in settled.existing(server, layout.physical):
         rounds.wait_for_rounds(server, name)
     server.execute(f"ALTER TABLE {server.cdc}.erasing DROP PARTITION {run}")
