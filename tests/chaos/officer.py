@@ -52,7 +52,7 @@ class Officer:
             while (
                 done := self._site.command("forget", "customers", f"id={key}", "--yes", code=None)
             ).returncode:
-                assert time.monotonic() < deadline, done.stderr
+                assert time.monotonic() < deadline and "Internal error" not in done.stderr, done.stderr
             self.forgotten.append(email)
             for _ in range(2):
                 self._order(email)

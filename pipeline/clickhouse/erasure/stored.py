@@ -77,7 +77,7 @@ def versions(
         f"FROM {target.server.table(name)} WHERE {target.among_given(key)}"
         for name in tables.family(target.layout)
     )
-    query = f"SELECT {target._as_sent(named)}, {_WORDS}, _lsn, _deleted, _op FROM ({' UNION ALL '.join(each)}) AS _row"
+    query = f"SELECT {target.as_sent(named)}, {_WORDS}, _lsn, _deleted, _op FROM ({' UNION ALL '.join(each)}) AS _row"
     rows, found = _read(target, query, key, keys), defaultdict(list)
     own = tuples(rows, (*VERSION, "_lsn", "_op", "_deleted"))
     values = tuples(rows, columns) if columns else [()] * len(rows)
@@ -99,7 +99,7 @@ def live_holders(
     among, own_key = target.among_given(columns), identifiers(key)
     ever = f"SELECT {own_key} FROM {target.server.table(target.layout.physical)} WHERE {among}"
     query = (
-        f"SELECT {target._as_sent(list(dict.fromkeys([*key, *columns])))} FROM (SELECT * FROM "
+        f"SELECT {target.as_sent(list(dict.fromkeys([*key, *columns])))} FROM (SELECT * FROM "
         f"({views.live_rows(target.server, target.layout)}) WHERE ({own_key}) IN ({ever}) AND {among}) AS _row"
     )
     rows = _read(target, query, columns, values)
@@ -117,7 +117,7 @@ def moves(target: Target, key: Sequence[str], keys: Collection[Values]) -> list[
     for suffix, (event, half, leaves) in sources.items() if keys else ():
         rows = f"FROM {server.table(layout.physical + suffix)} WHERE {half}"
         query = (
-            f"SELECT DISTINCT {target._as_sent(key)}, {_WORDS}, _lsn, _leaves AS _deleted, _event AS _op FROM "
+            f"SELECT DISTINCT {target.as_sent(key)}, {_WORDS}, _lsn, _leaves AS _deleted, _event AS _op FROM "
             f"(SELECT {identifiers(key)}, _version, _lsn, toUInt8({leaves}) AS _leaves, toString(({event})) AS _event "
             f"{rows} AND ({event}) IN (SELECT {event} {rows} AND {target.among_given(key)})) AS _row"
         )
@@ -201,7 +201,7 @@ def as_deletes(target: Target, key: Sequence[str], single: Collection[tuple[Valu
         return None
     history = target.server.table(target.layout.physical + tables.HISTORY)
     query = (
-        f"SELECT {target._as_sent(key)}, {_WORDS}, _lsn, toUnixTimestamp64Micro(_row._changed_at) AS _changed_at FROM "
+        f"SELECT {target.as_sent(key)}, {_WORDS}, _lsn, toUnixTimestamp64Micro(_row._changed_at) AS _changed_at FROM "
         f"(SELECT * EXCEPT _epoch FROM {history} WHERE _op = 'u' AND {target.among_given(key)}) AS _row"
     )
     rows = _read(target, query, key, {each for each, _ in single})
@@ -223,7 +223,7 @@ def _distinct(target: Target, columns: Sequence[str], condition: str) -> str:
         f"SELECT {identifiers(columns)} FROM {target.server.table(name)} WHERE {condition}"
         for name in tables.family(target.layout)
     )
-    return f"SELECT DISTINCT {target._as_sent(columns)} FROM ({' UNION ALL '.join(each)}) AS _row"
+    return f"SELECT DISTINCT {target.as_sent(columns)} FROM ({' UNION ALL '.join(each)}) AS _row"
 
 
 def _table(target: Target, columns: Sequence[str], values: Collection[Values]) -> pa.Table:
