@@ -196,7 +196,7 @@ def test_check_warns_of_a_materialized_view_that_gets_no_change(filled):
 
 def test_the_manuals_refreshable_view_follows_changes_and_an_ordinary_one_stays_empty(copies):
     copy, page = copies("followed"), (ROOT / "docs/downstream.md").read_text()
-    server, config = copy.server, copy.config()
+    server, config = copy.server, copy.config(order_by="note")
     statement, model = re.findall(r"(?s)```sql\n(.*?)```", page)
     assert model == (ROOT / "deploy/dbt/models/customer_statuses.sql").read_text()
     for old, new in {
@@ -206,6 +206,7 @@ def test_the_manuals_refreshable_view_follows_changes_and_an_ordinary_one_stays_
     }.items():
         statement = statement.replace(old, new)
     copy.open(config)
+    assert redesign.settle(server, "followed") == ""
     server.execute(statement)
     server.execute(statement.replace("sums", "ordinary").replace("REFRESH EVERY 1 MINUTE", ""))
     changes = [
@@ -235,7 +236,7 @@ def test_every_setting_and_type_is_shown_alike_before_and_after_the_rows_are_set
     columns["at"] = {"type": "timestamptz", "rule": "keep"}
     values |= {"all": ["1.5", None], "at": "2200-01-01T00:00:00Z"}
     design = {
-        "order_by": ["toDate32(at)", "`n 0`", " c0 ", "(c0)", "id", "c0 > 1 ? 1 : 0"],
+        "order_by": ["toDate32(at)", "`n 0`", " c0 ", "((c0), id)", "(c1) + (c2)", "c0 > 1 ? 1 : 0"],
         "partition_by": "toYear(at)",
         "ttl": "at + INTERVAL 1 DAY",
         "indexes": {"i": "c1 TYPE minmax", "j": "(c2, `n 2`) TYPE set(9) GRANULARITY 2"},

@@ -49,7 +49,7 @@ def test_an_incremental_model_sees_updates_deletes_and_erasures_and_a_source_its
     def change(op, row):
         return event(op, row, ts_ms=int(time.time() * 1000))
 
-    site.table(synced_at=True, where={"status": ["active", "paused"]})
+    site.table(synced_at=True, order_by="status", where={"status": ["active", "paused"]})
     site.produce([*(change("c", customer(id)) for id in range(1, 6)), change("c", customer(6, "test"))])
     site.run()
     dbt("run")

@@ -5,6 +5,9 @@ from decimal import Decimal
 
 import pytest
 
+from pipeline.clickhouse import catalog
+from pipeline.clickhouse.purge import purge_if_due
+from pipeline.clickhouse.server import Server
 from tests.support.events import UNCHANGED, event, kept, pseudonym
 
 COLUMNS = kept(id="int", total="numeric", note="text not null", day="date") | {
@@ -74,15 +77,18 @@ def test_a_design_holds_on_every_path_and_changes_with_no_reload(site, database)
     table["columns"]["note"]["type"] = "text"  # as sync wrote it
     assert shown() == {2: (Decimal("1.5"), "large"), 6: (Decimal("1.5"), None)}
 
-    # As the purge does, and then a longer ttl wants the row back.
-    site.sql(
-        "INSERT INTO $db_cdc.orders__1 (id, _version, _deleted, _lsn) "
-        "SELECT id, _version + 1, 1, _lsn FROM $db_cdc.orders__1 WHERE id = 3"
-    )
+    site.config["privacy"]["purge_hours"] = 1e-9
+    config = site.loaded_config()
+    server = Server(config.clickhouse)
+    assert purge_if_due(server, config, catalog.load(server, "orders").live)
+    del site.config["privacy"]["purge_hours"]
     assert "equal. 5 rows in Postgres, 1 expired, 2 outside where." in site.command("verify").stdout
     del table["where"], table["ttl"]
+    table["order_by"] = "day"
     assert "from the stored rows" in site.command("rebuild", "orders").stdout
     assert (sorted(shown()), list(site.conditions())) == ([1, 2, 4, 6], [("orders", "incomplete")])
     assert "repaired 1 row" in site.command("sync", "--yes").stdout
     assert (sorted(shown()), site.conditions(), generations()) == ([1, 2, 3, 4, 6], {}, 1)
+    settled = "database = '$db_cdc' AND engine = 'MergeTree' AND name LIKE 'orders%'"
+    assert site.value(f"SELECT sorting_key FROM system.tables WHERE {settled}") == "day, id"
     site.command("sync", "--dry-run")

@@ -9,7 +9,7 @@ import psycopg
 from psycopg import sql
 
 from pipeline.clickhouse import catalog, dead_letters, tables, views
-from pipeline.clickhouse.purge import drop_retired
+from pipeline.clickhouse.purge import drop_generation, drop_retired
 from pipeline.common.wording import counted
 from pipeline.errors import Unavailable
 from pipeline.source.fingerprint import Fingerprint, read_fingerprints
@@ -160,8 +160,7 @@ def drop_copy(connections: Connections, name: str) -> None:
     for view in tables.comments(server, server.database, names):
         server.run_file("drop.sql", kind="VIEW", name=server.view(view))
     for layout in layouts:
-        for stored in tables.comments(server, server.cdc_database, tables.family(layout)):
-            server.run_file("drop.sql", kind="TABLE", name=server.table(stored))
+        drop_generation(server, layout)
         dead_letters.remove_all(server, layout)
 
 
