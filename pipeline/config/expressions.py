@@ -4,6 +4,7 @@ What an expression means is for the server to judge: see clickhouse/design_check
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 
 MAX_LENGTH = 4000
@@ -100,8 +101,9 @@ def _tokens(text: str) -> Iterator[str]:
     place = 0
     while place < len(text):
         if not (found := _TOKEN.match(text, place)):
+            odd = not text[place].isascii() and unicodedata.name(text[place], "").lower()
             raise ValueError(
-                f"must be one expression, and cannot go on with {text[place : place + 2]!r} at character "
+                f"must be one expression, and cannot go on with {odd or repr(text[place : place + 2])} at character "
                 f"{place + 1}. Write text in ' ', and an unusual column name in ` `"
             )
         yield found[0]

@@ -5,7 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from pipeline.clickhouse import catalog, design_check
+from pipeline.clickhouse import catalog, dead_letters, design_check
+from pipeline.clickhouse.dead_letters import DeadLetter
+from pipeline.clickhouse.ledger import Ledger
 from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.store import store
@@ -13,6 +15,7 @@ from pipeline.clickhouse.target import open_target
 from pipeline.clickhouse.upkeep.keep_up import is_current
 from pipeline.config.load import parse_config
 from pipeline.errors import Fatal, Halt
+from pipeline.events.partition import Partition
 from pipeline.rows.design import Design
 from pipeline.tools import redesign
 from pipeline.tools.check.design import check_design, check_downstream
@@ -161,6 +164,20 @@ def test_a_row_that_is_stored_while_a_type_is_declared_takes_the_declaration_bac
     with pytest.raises(Halt, match="1 stored row"):
         copy.open(copy.config(**declared("total", "Int8")))
     assert copy.design.types == {}
+
+
+def test_only_events_that_were_stored_count_as_replaced_once_a_type_is_declared(copies):
+    copy = copies("replayed")
+    target = copy.open(copy.config())
+    book, partitions = (
+        Ledger(copy.server, "g", "replayed", target.id),
+        [Partition("t", "id", n, 3) for n in range(3)],
+    )
+    book.add([book.row(each, 0, range(100)) for each in partitions])
+    book.add([book.row(partitions[1], 0, range(40, 50), outcome="skipped")])
+    dead_letters.add(copy.server, [DeadLetter("replayed", 0, "t", "id", 2, 70, "", "malformed")])
+    layout = copy.open(copy.config(**declared("total", "Int8"))).layout
+    assert layout.fitted_to == {"id/0": 100, "id/1": 40, "id/2": 70}
 
 
 def test_a_column_that_some_events_lack_stays_nullable(copies):

@@ -128,6 +128,7 @@ def test_ordinary_expressions_are_taken(expression):
             for rest in ("; x", "-- )", "/* */", "# x", "$$a$$", "{a:b}", "'")
         ),
         ({"ttl": "(SeLeCt 1)"}, "cannot hold a query"),
+        ({"ttl": "at\xa0+ 1"}, "with no-break space at character 3"),
         ({"ttl": "at AS id"}, "with AS"),
         *(({"ttl": f"id IN {rest}"}, "list of values") for rest in ("t", "(db.t)", "numbers(9)", "((`t`))")),
         *(({"ttl": f"{name}('a', id)"}, "cannot call") for name in ("dictGet", "`file`", "notIn", "joinGet")),
