@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from itertools import groupby
 
 from confluent_kafka import Message
@@ -73,7 +74,9 @@ def _apply(
     letters: dict[int, DeadLetter],
 ) -> int:
     """Returns how many are still unusable."""
-    layout, unusable = redrive(connections, table, partition, messages)
+    layout, unusable = redrive(
+        connections, table, partition, messages, partial(_read, connections, partition)
+    )
     read = [letters[message.offset() or 0] for message in messages]
     dead_letters.remove(
         connections.server, layout, [letter for letter in read if letter.offset not in unusable]
