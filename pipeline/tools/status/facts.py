@@ -6,7 +6,7 @@ The number of questions does not grow with the number of tables.
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from pipeline.clickhouse import catalog, conditions, freshness, ledger, tables
+from pipeline.clickhouse import catalog, conditions, freshness, ledger, purge, tables
 from pipeline.clickhouse.conditions import Condition
 from pipeline.clickhouse.failures import Missing
 from pipeline.clickhouse.freshness import Freshness, Heartbeat
@@ -81,7 +81,7 @@ def _read_tables(server: Server, config: Config) -> Stored:
         stored[name].progress = progress.get(
             (name, ids.get(layout.physical, "").removeprefix(tables.OURS)), {}
         )
-    for condition in conditions.open_conditions(server):
+    for condition in [*conditions.open_conditions(server), *purge.overdue(server, config)]:
         of_live = condition.table in live and condition.topic == live[condition.table].physical
         if condition.table in stored and (of_live or condition.kind != conditions.SHARED_KEYS):
             stored[condition.table].conditions.append(condition)

@@ -5,11 +5,12 @@ import logging
 import psycopg
 from msgspec.structs import replace
 
-from pipeline.clickhouse import catalog, ledger, tables
+from pipeline.clickhouse import catalog, conditions, ledger, tables
 from pipeline.clickhouse.conditions import WHOLE_TABLE, Condition
 from pipeline.clickhouse.erasure.replicas import wait_for_inserts
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, literal
+from pipeline.clickhouse.upkeep.erasing import empty_settled
 from pipeline.config.settings import Config
 from pipeline.errors import Unavailable
 from pipeline.events.clock_skew import SKEW_SECONDS
@@ -25,6 +26,7 @@ from pipeline.tools.sync.survey import Survey
 log = logging.getLogger(__name__)
 
 _LOOKED = "names-held"  # a closed condition: up to this time, no name of the table had changed hands
+_BLANKING = "blanking"
 
 
 def follow(survey: Survey, name: str, drift: Drift) -> Drift:
@@ -137,12 +139,22 @@ def _blank(server: Server, layout: Layout, column: Column) -> None:
     name, own = identifier(column.physical), f"table = {literal(layout.table)}"
     looks = f"{server.cdc}.conditions WHERE {own} AND kind = '{_LOOKED}'"
     since = server.value(f"SELECT toUnixTimestamp(max(at)) FROM {looks}")
-    blank = f"defaultValueOfArgumentType({name})"
+    blank, holding = f"defaultValueOfArgumentType({name})", {}
     for table in tables.comments(server, server.cdc_database, tables.family(layout)):
-        holding = f"ifNull({name} != {blank}, {name} IS NOT NULL)"
+        condition = f"ifNull({name} != {blank}, {name} IS NOT NULL)"
         if table.endswith(tables.HISTORY):
-            holding += f" AND toUnixTimestamp64Second(_changed_at) NOT BETWEEN 1 AND {since - SKEW_SECONDS}"
-        left = f"SELECT 1 FROM {server.table(table)} WHERE {holding} LIMIT 1"
-        if server.query(left):
-            log.warning("%s: removing the values of %s, whose name has changed hands", table, column.name)
-            server.execute(f"ALTER TABLE {server.table(table)} UPDATE {name} = {blank} WHERE {holding}")
+            condition += f" AND toUnixTimestamp64Second(_changed_at) NOT BETWEEN 1 AND {since - SKEW_SECONDS}"
+        if server.query(f"SELECT 1 FROM {server.table(table)} WHERE {condition} LIMIT 1"):
+            holding[table] = condition
+    # It stands until the settled copy is emptied too, so that the next look ends what a killed one began.
+    cause = f"The values of {column.name!r}, whose name has changed hands, are being removed."
+    notice = Condition(
+        layout.table, column.physical, -1, _BLANKING, False, cause, "Run `brew-cdc status` again."
+    )
+    if holding or notice in conditions.open_conditions(server, layout.table):
+        log.warning("%s: %s", layout.table, cause)
+        conditions.add(server, [notice])
+        for table, condition in holding.items():
+            server.execute(f"ALTER TABLE {server.table(table)} UPDATE {name} = {blank} WHERE {condition}")
+        empty_settled(server, layout)
+        conditions.close(server, [notice])

@@ -1,0 +1,62 @@
+"""A name that changes hands unseen by the events: `status` takes its values back, and `sync` lets it pass."""
+
+import tomllib
+
+from pipeline.tools.init.init import ConfigFile
+from pipeline.tools.sync import reused
+from pipeline.tools.sync.planner import Wishes
+from pipeline.tools.sync.run import Sync
+from tests.support.events import event
+from tests.tools.sync.source import source_in
+
+LEAK = "mallory@example.com"
+
+
+def test_what_was_stored_unseen_goes_and_nothing_more_comes_until_it_is_accepted(site, clickhouse, postgres):
+    with source_in(site.folder, clickhouse, postgres) as source:
+        source.sql(
+            "CREATE TABLE orders (id int PRIMARY KEY, status text); INSERT INTO orders VALUES (1, 'new')"
+        )
+        source.init()
+        source.edit('key = ["id"]', 'key = ["id"]\nhistory = true\nsource = "orders"')
+        source.edit("shop.public.orders", f"{site.name}.public.orders")
+        source.edit(f'database = "{source.database.name}"', f'database = "{site.name}"\nsettle_rows = 0')
+        source.server = type(source.server)(source.config.clickhouse)
+        site.config |= tomllib.loads(source.path.read_text())
+        site.create_topic(site.topic("orders"))
+        source.connect()
+        site.produce([event("c", {"id": 1, "status": "new"}, ts_ms=10**12)], "orders")
+        site.run()
+        assert source.drift() == {}
+
+        source.sql("ALTER TABLE orders DROP status, ADD status text")
+        site.produce([event("u", {"id": 1, "status": LEAK})], "orders")
+        site.run()
+        assert site.rows("orders", "status") == [{"status": LEAK}], "no event can show this"
+        assert site.json("status")["tables"][0]["state"] == "drifted"
+        assert site.rows("orders", "status") == [{"status": None}]
+        assert site.sql("SELECT status FROM $db_cdc.orders__history ORDER BY _lsn") == [
+            {"status": "new"},
+            {"status": None},
+        ]
+        source.sql("UPDATE orders SET status = 'paid'")
+        site.produce([event("u", {"id": 1, "status": "paid"})], "orders")
+        site.run(code=3)
+        assert "sync --accept orders" in site.conditions()["orders", "name-reused"]
+        assert "sync --accept" in site.command("verify", "--repair", "--yes", "--wait", "0", code=None).stdout
+        assert site.rows("orders", "status") == [{"status": None}]
+
+        sync = Sync(ConfigFile(source.path), source.server, source.postgres, print, print)
+        cautious, accepting = sync.plan(Wishes()), sync.plan(Wishes(accept=True))
+        assert list(cautious.config.tables["orders"].columns) == ["id"]
+        assert (cautious.steps["orders"].action, accepting.steps["orders"].action) == ("load", "compare")
+        reused.review(
+            source.server,
+            source.postgres,
+            source.config,
+            "orders",
+            accepting.found.survey.fingerprints["orders"],
+        )
+        site.run()
+        source.drift()
+        assert site.rows("orders", "status") == [{"status": "paid"}]
