@@ -14,6 +14,9 @@ from pipeline.clickhouse.server import Server
 from pipeline.config.settings import Config
 from pipeline.errors import Problem
 from pipeline.events.names import match_columns
+from pipeline.privacy.rules import Drop
+from pipeline.rows.layout import rule_of
+from pipeline.source import zone
 from pipeline.source.connector_settings import SourceTable, signal_table
 from pipeline.source.fingerprint import read_fingerprints
 from pipeline.tools.sync import baselines, reused
@@ -60,7 +63,27 @@ def look(config: Config, server: Server, postgres: psycopg.Connection) -> Inspec
 def inspect(config: Config, server: Server, postgres: psycopg.Connection) -> Inspection:
     seen = survey(config, server, postgres)
     tables = {name: reused.follow(seen, name, table_drift(seen, name)) for name in config.tables}
+    if connect_zone := zone.other_zone(postgres):
+        for name, drift in tables.items():
+            _follow_zone(seen, name, connect_zone, drift)
     return Inspection(seen, tables, _new_tables(seen))
+
+
+def _follow_zone(seen: Survey, name: str, connect_zone: str, drift: Drift) -> None:
+    """As after a gap, the table is compared once that has ended."""
+    table, now = seen.config.tables[name], seen.fingerprints.get(name)
+    if table.envelope == "outbox" or not (relation := now and seen.relations.get(now.source)):
+        return
+    entries = {field: entry for entry, field in match_columns(table, relation.columns).items()}
+    if shifted := [
+        field
+        for field, column in relation.columns.items()
+        if zone.depends_on_zone(column.spelled, column.type)
+        and not isinstance(rule_of(table, entries.get(field, "")), Drop)
+    ]:
+        words = f"Kafka Connect runs in the time zone {connect_zone}, which changes the values of {', '.join(shifted)}"
+        drift.note(words, Mend.COMPARE, zone.CURE)
+        drift.unsent = True
 
 
 def _record(server: Server, found: Inspection) -> None:
