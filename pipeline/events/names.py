@@ -7,6 +7,7 @@ Another spelling counts only where the whole row shows that a connector or a dat
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
+from functools import lru_cache
 
 from pipeline.config.tables import TableSettings
 from pipeline.events.envelope import Schema
@@ -29,6 +30,7 @@ def match_columns(
     return _match(table, fields, schema, str, str if table.name_adjustment == "none" else adjusted)
 
 
+@lru_cache(maxsize=4096)
 def adjusted(name: str) -> str:
     """As field.name.adjustment.mode=avro spells it. Nothing would be left of a name with no ASCII letter."""
     return re.sub(r"[^a-zA-Z0-9_]", "_", name) if re.search("[a-zA-Z]", name) else name

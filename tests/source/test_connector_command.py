@@ -1,8 +1,6 @@
 """`brew-cdc connector`, against real Kafka Connect, Debezium and Postgres."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,6 +11,7 @@ from pipeline.demo.embedded.processes import free_port
 from stack.postgres import PASSWORD
 from stack.server import wait_for
 from tests.support import registry as stand_in
+from tests.support.site import Site
 from tests.support.stack import read_topic
 
 
@@ -21,6 +20,7 @@ class Project:
 
     def __init__(self, path, connect, database, clickhouse):
         self.path = path
+        self._site = Site(path.parent, clickhouse, connect.kafka)
         self.name = name = database.name
         self.topic = f"{name}.public.customers"
         self.config = tomlkit.parse((Path(__file__).parents[2] / "brew-cdc.toml").read_text()).unwrap()
@@ -33,9 +33,7 @@ class Project:
 
     def run(self, *arguments, exit_code=0, answer=""):
         self.path.write_text(tomlkit.dumps(self.config))
-        command = [sys.executable, "-m", "pipeline", "connector", *arguments, "--config", self.path]
-        done = subprocess.run(command, input=answer, capture_output=True, text=True)
-        assert done.returncode == exit_code, done.stdout + done.stderr
+        done = self._site.command("connector", *arguments, code=exit_code, input=answer, config=self.path)
         assert PASSWORD not in done.stdout + done.stderr
         return done.stdout + done.stderr
 

@@ -46,13 +46,13 @@ class ForkServer:
             )
         atexit.register(self.close)
 
-    def start(self, arguments, *, cwd, env, stdin, stdout, stderr):
-        """The three streams are open files."""
+    def start(self, arguments, script="", *, cwd, env, stdin, stdout, stderr):
+        """The three streams are open files. A `script` is run in place of the command, as by `python -c`."""
         ours, theirs = socket.socketpair()
         with theirs:
             files = [each.fileno() for each in (theirs, stdin, stdout, stderr)]
             socket.send_fds(self._requests, [b"."], files)
-        ours.sendall(json.dumps([arguments, str(cwd), env]).encode() + b"\n")
+        ours.sendall(json.dumps([arguments, script, str(cwd), env]).encode() + b"\n")
         return Forked(arguments, ours)
 
     def close(self):
@@ -145,7 +145,7 @@ def _fill_caches():
 
 
 def _serve(requests):
-    """Returns only in a command's own process."""
+    """Returns only in a command's own process, with its script."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while files := socket.recv_fds(requests, 1, 4)[1]:
         if os.fork() == 0:
@@ -160,7 +160,7 @@ def _serve(requests):
 def _start(line, streams):
     os.setpgid(0, 0)
     with line.makefile("rb") as request:
-        arguments, cwd, environment = json.loads(request.readline())
+        arguments, script, cwd, environment = json.loads(request.readline())
     if pid := os.fork():
         _guard(line, pid)
     for number, stream in enumerate(streams):
@@ -172,6 +172,7 @@ def _start(line, streams):
     sys.path.insert(0, cwd)
     sys.argv[1:] = arguments
     line.close()
+    return script
 
 
 def _guard(line, pid):
@@ -189,5 +190,7 @@ def _guard(line, pid):
 
 if __name__ == "__main__":
     _import_everything()
-    _serve(socket.socket(fileno=int(sys.argv[1])))
-    runpy.run_module("pipeline", run_name="__main__", alter_sys=True)
+    if script := _serve(socket.socket(fileno=int(sys.argv[1]))):
+        exec(script, {"__name__": "__main__"})
+    else:
+        runpy.run_module("pipeline", run_name="__main__", alter_sys=True)

@@ -1,11 +1,23 @@
 """Marks each test by the servers that its fixtures start, and puts the slow files first."""
 
+import gc
 from collections import Counter
 
 import pytest
 
 _STACK = {"kafka", "postgres"}
 _SERVERS = _STACK | {"clickhouse"}
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many objects and no garbage. Frozen, they are not searched again during the tests either."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -1,5 +1,6 @@
 """Runs brew-cdc as a user would: a config file, the command in a process of its own, and real servers."""
 
+import ast
 import copy
 import functools
 import json
@@ -37,16 +38,27 @@ def _fork_server():
     return ForkServer(os.environ | ENVIRONMENT)
 
 
+def _patches_only_classes(script):
+    """A module's own names may have been imported by others already, who would then not get the fault."""
+    nodes = list(ast.walk(ast.parse(script)))
+    patched = [
+        node.value for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+    ]
+    owners = [getattr(each, "id", "") or getattr(each, "attr", "") for each in patched]
+    return bool(owners) and all(name[:1].isupper() for name in owners) and "setattr" not in script
+
+
 def eventually(read, wanted, seconds=60):
     """Waits until `read()` gives `wanted`. A failed query counts as not yet."""
     deadline, pause = time.monotonic() + seconds, 0.02
-    while time.monotonic() < deadline:
+    while (began := time.monotonic()) < deadline:
         try:
             if read() == wanted:
                 return
         except (QueryFailed, urllib3.exceptions.HTTPError):
             pass
-        time.sleep(pause)
+        # A costly question would take the cores from those that it waits for.
+        time.sleep(max(pause, min(time.monotonic() - began, 1)))
         pause = min(pause * 1.5, 0.2)
     assert read() == wanted
 
@@ -191,9 +203,9 @@ class Site:
     def loaded_config(self):
         return load_config(self.write_config())
 
-    def command(self, *arguments, code=0, input=None, seconds=180):
+    def command(self, *arguments, code=0, input=None, seconds=180, config=None):
         """Runs it to its end. Returns the finished process, with `stdout` and `stderr` as text."""
-        arguments = [*arguments, "--config", self.write_config()]
+        arguments = [*arguments, "--config", config or self.write_config()]
         with _scratch(input or "") as stdin, _scratch() as stdout, _scratch() as stderr:
             child = self._launch(BREW_CDC, arguments, {}, stdin=stdin, stdout=stdout, stderr=stderr)
             try:
@@ -227,15 +239,16 @@ class Site:
         return self._running[-1]
 
     def _launch(self, program, arguments, variables, **streams):
-        """A script, or an environment of the test's own, may bear on imports, and so gets a new interpreter."""
+        """What may bear on imports gets a new interpreter: an environment of the test's own, and some scripts."""
         arguments = [str(argument) for argument in arguments]
         environment = os.environ | self.environment
         options = {"cwd": self.folder, "env": environment | variables, **streams}
-        if not self.cold and tuple(program) == BREW_CDC:
+        script = program[1] if program[0] == "-c" and _patches_only_classes(program[1]) else ""
+        if not self.cold and (script or tuple(program) == BREW_CDC):
             server = _fork_server()
             differing = {name for name, _ in environment.items() ^ server.environment.items()}
             if all(map(_READ_LATE.fullmatch, differing)):
-                return server.start(arguments, **options)
+                return server.start(arguments, script, **options)
         return Child([sys.executable, *program, *arguments], **options)
 
     def sql(self, query):

@@ -4,9 +4,6 @@ A story is a psql script in two halves. The first is run before `init`, the seco
 Stories whose tables have different names can share a `Stage`: one database, one connector and one worker.
 """
 
-import os
-import subprocess
-import sys
 import tomllib
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -106,17 +103,11 @@ class Stage:
     def init(self):
         """Runs `init` and the SQL that it prints, and sets every rule to keep."""
         site = self.site
-        done = subprocess.run(
-            [sys.executable, "-m", "pipeline", "init", "--dsn", self.database.dsn, "--role", site.name],
-            cwd=site.folder,
-            env=os.environ | site.environment,
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode == 0, done.stderr
+        file = site.folder / "brew-cdc.toml"
+        done = site.command("init", "--dsn", self.database.dsn, "--role", site.name, config=file)
         self.init_said = done.stderr
         self.sql(f"{done.stdout}\nALTER ROLE {site.name} PASSWORD '{PASSWORD}'")
-        site.config = tomllib.loads((site.folder / "brew-cdc.toml").read_text(encoding="utf-8"))
+        site.config = tomllib.loads(file.read_text(encoding="utf-8"))
         del site.config["http"]  # the site finds a free port
         for table in site.config["tables"].values():
             for name, column in table["columns"].items():
