@@ -8,6 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pipeline.clickhouse import catalog, conditions, design_check, tables
+from pipeline.clickhouse.erasure.replicas import wait_for_inserts
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal
 from pipeline.config.settings import Config
@@ -114,6 +115,7 @@ def _change(server: Server, stored: Layout, layout: Layout) -> Layout:
     # Until it is in the catalog, other workers store what fits the old design. So look again afterwards.
     layout = replace(layout, fitted_to=_stored_to(server, stored))
     catalog.add(server, layout)
+    wait_for_inserts(server, [stored.physical])
     try:
         design_check.check_fit(server, stored, layout)
     except Halt:
