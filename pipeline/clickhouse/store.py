@@ -114,9 +114,8 @@ def _filled(target: Target, rows: pa.Table, cuts: int, most_bytes: float) -> Ite
     parts = [(rows, most_bytes)]
     while parts:
         part, limit = parts.pop()
-        if part is not rows:  # else the allocators keep the large buffers of many parts
+        if part is not rows:  # else Arrow keeps the large buffers of many parts
             pa.default_memory_pool().release_unused()
-            pa.system_memory_pool().release_unused()
         try:
             if len(part) * row_bytes * toast.COPIES <= limit:
                 row_bytes = 0
