@@ -219,7 +219,7 @@ def test_a_signal_flushes_commits_and_exits_0(site, how, program, arguments):
     assert site.commits()[0][0] == 4
 
 
-@pytest.mark.parametrize("step", ["anonymize", "store"])
+@pytest.mark.parametrize("step", ["anonymize", "store_rows"])
 def test_an_exception_in_an_agent_skips_nothing_and_quotes_nothing(site, step):
     site.table()
     site.produce([event("c", customer(id)) for id in range(3)])
