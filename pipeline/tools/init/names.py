@@ -152,7 +152,7 @@ class _Vocabulary:
             return [*self.parts(first), last]
         for cut in range(len(token) - 1, 4, -1):
             if token[:cut] in self.known and not self._rank(token[:cut]):
-                return [token[:cut], token[cut:]]
+                return [token[:cut], f"-{token[cut:]}"]  # the rest is no word, whatever it spells
         return [token]
 
     def _compound(self, token: str) -> list[str] | None:

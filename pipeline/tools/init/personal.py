@@ -125,11 +125,7 @@ def _by_name(column: Name, family: str, table: Subject) -> Hint | None:
 
 def _is_excused(group: str, column: Name, family: str, table: Subject) -> bool:
     """The name has a personal word of this group, and yet the column holds no such thing."""
-    if (
-        column.is_a("about", "category", "amount")
-        and not column.is_a(*_KINDS)
-        and group not in ("birth", "income")
-    ):
+    if column.is_a("about", "sort_of") and not column.is_a(*_KINDS) and group not in ("birth", "income"):
         return True  # email_status, token_count
     match group:
         case "email" | "phone" | "ip" | "payment" | "pin":  # mobile_views
@@ -146,7 +142,8 @@ def _is_excused(group: str, column: Name, family: str, table: Subject) -> bool:
 def _of_people(column: Name, family: str, table: Subject) -> Hint | None:
     """What is harmless of a product, and personal in a table about people."""
     person, number = table.about is About.PERSON, family in _ANY_NUMBER
-    whose = column.has("steward") or (column.has("person") and column.is_a("label", "person", "code"))
+    named_as = ("label", "person") if family == "text" else ()
+    whose = column.has("steward") or (column.has("person") and column.is_a("code", *named_as))
     plain = family in _TIMES or whose or column.is_a("upkeep", "identity", "about")
     if table.about is About.SENSITIVE and not plain:
         return Hint(TRAIT, "its table seems to hold people's health, pay or conduct", False)
@@ -175,9 +172,7 @@ def _of_a_person(column: Name, family: str, values: Sequence[Any], table: Subjec
         column.has("about") or column.is_a("amount", "category")
     )
     if unknown and (
-        measured
-        or column.head.text in ("status", "flag")
-        or (table.name.has("patient") and family not in _TIMES)
+        measured or column.is_a("grading") or (table.name.has("patient") and family not in _TIMES)
     ):
         return Hint(TRAIT, "its name is not known, and may be that of a sensitive trait", False)
     counted = column.has("amount", "about", "created", "later", *texts.THINGS)

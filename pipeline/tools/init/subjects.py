@@ -78,7 +78,9 @@ class _Table:
             # An event or a membership may be what is on offer, and not what somebody has.
             whose = owners or any(column.has("person") for column in self._columns.values())
             return About.THING if self._has("label") and self._has("on_offer") and not whose else About.RECORD
-        if any(owner.has("patient") for owner in owners):
+        # A table of an unknown name that has somebody's weight is likely to have more of their body.
+        weighed = owners and not name.has(*_NOUNS, "goods") and self._has_alone("body")
+        if weighed or any(owner.has("patient") for owner in owners):
             return About.SENSITIVE
         if name.is_a("ware") and not (owners and name.has("person", "record")):
             return About.SITE if name.is_a("site") else About.THING
