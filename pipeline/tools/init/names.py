@@ -59,6 +59,10 @@ class Name:
     def spelled(self) -> str:
         return "_".join(word.text for word in self.words)
 
+    @property
+    def is_unknown(self) -> bool:
+        return not any(word.groups for word in self.words)
+
     def has(self, *groups: str) -> bool:
         return any(word.groups.intersection(groups) for word in self.words)
 
@@ -150,7 +154,10 @@ class _Vocabulary:
         if ending := re.fullmatch("(.{2,})(name|code|type|date)|(.{4,})(art|typ|nr)", token):
             first, last = filter(None, ending.groups())
             return [*self.parts(first), last]
-        for cut in range(len(token) - 1, 4, -1):
+        shortest = 4 if len(token) > 8 else 5  # as in Stundenlohn and Blutzucker
+        if token[-shortest:] in self.known and not self._rank(token[-shortest:]):
+            return [*self.parts(token[:-shortest]), token[-shortest:]]
+        for cut in range(len(token) - 1, shortest - 1, -1):
             if token[:cut] in self.known and not self._rank(token[:cut]):
                 return [token[:cut], f"-{token[cut:]}"]  # the rest is no word, whatever it spells
         return [token]

@@ -78,9 +78,7 @@ class _Table:
             # An event or a membership may be what is on offer, and not what somebody has.
             whose = owners or any(column.has("person") for column in self._columns.values())
             return About.THING if self._has("label") and self._has("on_offer") and not whose else About.RECORD
-        # A table of an unknown name that has somebody's weight is likely to have more of their body.
-        weighed = owners and not name.has(*_NOUNS, "goods") and self._has_alone("body")
-        if weighed or any(owner.has("patient") for owner in owners):
+        if self._measures_people(owners) or any(owner.has("patient") for owner in owners):
             return About.SENSITIVE
         if name.is_a("ware") and not (owners and name.has("person", "record")):
             return About.SITE if name.is_a("site") else About.THING
@@ -103,6 +101,16 @@ class _Table:
         return (
             About.THING if noun.groups or referred or self._has("catalogue", "description") else About.RECORD
         )
+
+    def _measures_people(self, owners: list[Name]) -> bool:
+        """Somebody's numbers, under names that are not known, may be their pulse and temperature."""
+        if self.name.has(*_NOUNS, "goods") or not any(owner.has("person") for owner in owners):
+            return False
+        kinds = (
+            self._relation.columns[column].type for column, name in self._columns.items() if name.is_unknown
+        )
+        numbers = sum(bool(kind and kind.family in ("integer", "numeric", "float")) for kind in kinds)
+        return numbers > 1 or self._has_alone("body")
 
     def _is_chart_of_accounts(self, owners: list[Name]) -> bool:
         coded = any(name.spelled in ("code", "account_code") for name in self._columns.values())
@@ -131,7 +139,8 @@ class _Table:
             is_doer(name.head) and self._has("label") and not self._has("catalogue")
         ):
             return True
-        return self._has_alone("name") and (name.is_a(*_SENSITIVE) or not name.is_a(*_NOUNS))
+        reachable = self._has_alone("label") and self._has_alone("phone", "identifier", "income")
+        return (reachable or self._has_alone("name")) and (name.is_a(*_SENSITIVE) or not name.is_a(*_NOUNS))
 
     def _owners(self, others: Abouts) -> list[Name]:
         """The columns that say whose a row is, with the tables that they refer to."""
