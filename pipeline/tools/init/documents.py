@@ -10,7 +10,7 @@ from pipeline.tools.init.names import read, tokens
 from pipeline.tools.init.subject import CONTACT
 
 _FIELDS = (*CONTACT, "birth", "age", "income", "label", "category", "identity", "amount")
-_TIMES = re.compile("(created|updated)(_at|At)|items|full_?[nN]ame")
+_PLAIN_FIELDS = re.compile("(created|updated)(_at|At)|items")
 
 
 def json_fields(
@@ -61,7 +61,7 @@ def _through_arrays(values: Sequence[Any]) -> Iterator[Any]:
 def _is_field_name(key: str, count: int, objects: int) -> bool:
     if not re.fullmatch(r"[A-Za-z_]{1,40}\d?", key):
         return False
-    if _TIMES.fullmatch(key) or count >= max(3, objects / 2):
+    if _PLAIN_FIELDS.fullmatch(key) or count >= max(3, objects / 2):
         return True
     # Spelled as it is listed: an abbreviation or a compound may be somebody's name.
     name = read(key)
