@@ -377,6 +377,7 @@ def test_all_tables_are_loaded_and_a_resumed_load_begins_again_only_if_the_slot_
 ):
     """No connector reads this slot, so the test can do to it what an operator might."""
     monkeypatch.setattr("pipeline.tools.rebuild.swap.READERS_SECONDS", 0)
+    monkeypatch.setattr("pipeline.tools.rebuild.swap._MOST_OPEN", 1)
     database = postgres.create_database(brew=False)
     database.execute(
         "CREATE TABLE people (id int PRIMARY KEY); INSERT INTO people SELECT generate_series(1, 5);"

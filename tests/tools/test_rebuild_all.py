@@ -1,5 +1,6 @@
 """`rebuild --all`: a new secret for every table at once."""
 
+import re
 from types import SimpleNamespace
 
 from pipeline.tools.rebuild.every_table import parents_first
@@ -45,7 +46,9 @@ def test_the_secret_is_rotated_beside_a_worker_through_two_kills_and_the_forgott
     )
     ring = [tie("gifts", "gift_id"), tie("customers", "customer_id")]
     site.table("orders", {"id": HASHED, "customer_id": HASHED, "gift_id": HASHED}, ties=ring)
-    site.table("gifts", {"id": HASHED, "order_id": HASHED}, ties=[tie("orders", "order_id")])
+    site.table(
+        "gifts", {"id": HASHED, "order_id": HASHED}, ties=[tie("orders", "order_id")], order_by="order_id"
+    )
     site.table(columns=CUSTOMERS | {"id": HASHED}, history=True)
     site.table("unused", {"id": HASHED}, create=False)
 
@@ -62,7 +65,7 @@ def test_the_secret_is_rotated_beside_a_worker_through_two_kills_and_the_forgott
         rows = site.sql(
             "SELECT name FROM system.tables WHERE database = '$db_cdc' AND comment LIKE 'brew-cdc%'"
         )
-        return {row["name"] for row in rows if not row["name"].endswith(("__moved", "__history"))}
+        return {row["name"] for row in rows if re.fullmatch(r"[a-z]+(__[1-9])?", row["name"])}
 
     buy(1), buy(2)
     worker = site.start()
@@ -75,17 +78,17 @@ def test_the_secret_is_rotated_beside_a_worker_through_two_kills_and_the_forgott
     buy(3)
     eventually(joined, [102, 103])
     assert set(site.statuses()) == {pseudonym(id, SECRET) for id in "23"}
+    worker.stop()
     assert site.start("rebuild", "--all", program=("-c", KILLED.format("publish"))).wait(240) == 9
     assert joined() == [102, 103]
-    assert "interrupted after its swap" in site.command("rebuild", "--all").stderr
+    said = site.command("rebuild", "--all").stderr
+    assert "interrupted after its swap" in said and "gifts: Making the view fast" in said
 
     assert joined() == [102, 103]
     assert set(site.statuses()) == {pseudonym(id, NEW_SECRET) for id in "23"}
     assert [len(site.rows(table, "id")) for table in ("orders", "lines", "gifts")] == [2, 2, 2]
     assert stored() == filled and len(filled) == 5
     assert "Would fill 5 new tables" in site.command("rebuild", "--all", "--dry-run").stdout
-    buy(4)
-    worker.wait_for_log("secret-changed")
 
     site.expire({0: 1})
     assert "rebuild --all --from-postgres" in site.command("rebuild", "--all", code=3).stderr

@@ -1,5 +1,6 @@
 """What `rebuild` says and asks."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -11,14 +12,18 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from pipeline.clickhouse import catalog, dead_letters
+from pipeline.clickhouse.failures import Stale
+from pipeline.clickhouse.upkeep.keep_up import is_current, keep_up
 from pipeline.common.wording import counted, escaped
-from pipeline.errors import BadUsage, Halt
+from pipeline.errors import BadUsage, Halt, Problem
 from pipeline.rows.layout import Layout
 from pipeline.tools import redesign
 from pipeline.tools.rebuild import direct, every_table
 from pipeline.tools.rebuild.load import SNAPSHOT_SECONDS, Pace
 from pipeline.tools.rebuild.rebuild import Rebuild
 from pipeline.worker.connections import Connections
+
+log = logging.getLogger(__name__)
 
 
 class Request(NamedTuple):
@@ -60,6 +65,7 @@ def rebuild_one(asked: Request, table: str) -> None:
     ):
         with _progress() as show:
             live = run(partial(show, ""))
+            _make_fast(connections, [live], show)
         click.echo(
             f"{view} now reads {live.physical}. "
             "A worker that has another config halts this table until it gets this one."
@@ -88,6 +94,7 @@ def rebuild_all(asked: Request) -> None:
     if _agreed(asked, summary, any(losses.values()), told=True):
         with _progress() as show:
             layouts = rebuild.run(plan, show)
+            _make_fast(connections, layouts, show)
         click.echo(
             f"Rebuilt {counted(len(layouts), 'table')} of {connections.config.clickhouse.database}. "
             "A worker that has another config or secret halts them until it gets this one."
@@ -141,6 +148,19 @@ def _progress() -> Iterator[every_table.Progress]:
             last = phase
 
         yield show
+
+
+def _make_fast(connections: Connections, layouts: Sequence[Layout], show: every_table.Progress) -> None:
+    """The views are right already, and a worker would do this too."""
+    for live in layouts:
+        try:
+            if not is_current(connections.server, live):
+                show(live.table, "Making the view fast", 0, 0)
+                keep_up(connections.server, live.table, at_once=True)
+        except Stale:
+            pass  # a worker is doing it
+        except Problem as problem:
+            log.warning("%s", problem)
 
 
 def _tell_of_dead_letters(connections: Connections, layouts: Sequence[Layout]) -> None:
