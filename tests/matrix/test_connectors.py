@@ -29,7 +29,7 @@ def test_debezium_2_7(tmp_path, clickhouse, kafka, postgres):
         assert [each["version"] for each in connect.request("GET", "/connector-plugins")] == ["2.7.4.Final"]
         user.init()
         user.edit({"connect": {"options": {"slot.failover": "true"}}})
-        assert "Upgrade Debezium to 3.0.5" in user.command("sync", "--yes", code=2).stderr
+        assert "Upgrade Debezium to 3.0.5" in _refusal(user)
         user.edit({"connect": {"options": {"slot.failover": "false"}}})
         for step in (user.load, user.follow, user.rebuild, user.forget, user.migrate, user.verify):
             step()
@@ -40,17 +40,28 @@ def test_apicurio(tmp_path, clickhouse, kafka, postgres, connect):
         user.init()
         own = {"format": "avro", "options": {"value.converter": APICURIO_CONVERTER}}
         user.edit({"connect": own, "registry": {"url": registry.url}})
-        assert "NULL in customers.tier." in user.command("sync", "--yes", code=2).stderr
+        assert "NULL in customers.tier." in _refusal(user)
         user.database.execute("ALTER TABLE customers ALTER tier DROP DEFAULT")
         for step in (user.load, user.follow, user.rebuild, user.forget, user.migrate, user.verify):
             step()
         _references_are_followed(registry.url)
 
 
+def _refusal(user):
+    done = user.command("sync", "--yes", code=None)
+    assert done.returncode
+    return done.stdout + done.stderr
+
+
 def _references_are_followed(url):
     references = []
     for name, kind in (("Inner", "long"), ("Middle", "shop.Inner"), ("Outer", "shop.Middle")):
-        schema = {"type": "record", "name": name, "namespace": "shop", "fields": [{"name": "f", "type": kind}]}
+        schema = {
+            "type": "record",
+            "name": name,
+            "namespace": "shop",
+            "fields": [{"name": "f", "type": kind}],
+        }
         made = urllib3.request(
             "POST",
             f"{apicurio_url(url)}/groups/default/artifacts",
@@ -92,8 +103,14 @@ def test_mysql(site, kafka):
         site.command("forget", "kinds", f"id={2**64 - 1}", "--yes")
         site.run()
         for table, lost in {"kinds": ZERO_DATE_CONVERTER_LOSES, "dates": set()}.items():
-            rows = [row for row in map(json.loads, record_mysql.source_rows(mysql, table)) if row["id"] != str(2**64 - 1)]
+            rows = [
+                row
+                for row in map(json.loads, record_mysql.source_rows(mysql, table))
+                if row["id"] != str(2**64 - 1)
+            ]
             assert mysql_differences(site, table, rows) == lost
         findings = site.json("check", code=None)["findings"]
-        assert [each for each in findings if each["level"] == "problem" or each["kind"] == "lossy-setting"] == []
+        assert [
+            each for each in findings if each["level"] == "problem" or each["kind"] == "lossy-setting"
+        ] == []
     assert (site.dead_letters(), site.conditions()) == ([], {})

@@ -129,3 +129,10 @@ def test_versions_are_read_as_their_makers_spell_them():
         (),
     ]
     assert list(map(apache_version, ("4.3.0", "7.4.1-ccs", "8.0.0-ce"))) == [(4, 3, 0), (3, 4, 1), (4, 0, 0)]
+
+
+def test_names_that_the_connector_spells_otherwise_than_the_table_expects_are_a_problem():
+    tables = tomllib.loads(BREW)["tables"]
+    tables["customers"]["field.name.adjustment.mode"] = "avro"
+    assert "field.name.adjustment.mode = none" in found({}, tables=tables)[0]
+    assert found({"field.name.adjustment.mode": "avro"}, tables=tables) == []

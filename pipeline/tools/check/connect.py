@@ -20,6 +20,7 @@ from pipeline.tools.check.findings import SECONDS, Finding, Findings, ok, proble
 from pipeline.tools.connector import snapshot_trouble
 from pipeline.types.wire import Modes
 
+_ADJUSTMENT = "field.name.adjustment.mode"
 _OPERATIONS = {"c": "inserts", "u": "updates", "d": "deletes", "t": "truncates"}
 # setting: (its harmful values, what they do, a safe value)
 _PROBLEMS = {
@@ -153,6 +154,10 @@ def _tables(config: Config, connector: Connector, state: ConnectorState) -> Find
             if own != (actual if mode == "placeholder" else actual.lower()):
                 message = f"{who} has {setting} = {actual}, and {name} is read as {own}."
                 yield problem("mode-differs", message, f'Add "{setting}" = "{actual}" to tables.{name}.')
+        adjusts = settings.get(_ADJUSTMENT, "none").lower()
+        if table.name_adjustment not in (None, adjusts):
+            message = f"{who} has {_ADJUSTMENT} = {adjusts}, and {name} is read as {table.name_adjustment}."
+            yield problem("mode-differs", message, f'Make "{_ADJUSTMENT}" agree in it and in tables.{name}.')
         for column, listed in table.columns.items():
             if listed.rule.rule == "drop":
                 continue
