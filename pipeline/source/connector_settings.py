@@ -9,6 +9,7 @@ from pipeline.common.apicurio import apicurio_url
 from pipeline.config.settings import Config
 from pipeline.config.tables import TableSettings
 from pipeline.errors import BadUsage
+from pipeline.source import zone
 from pipeline.source.converters import (
     APICURIO_AS_CONFLUENT,
     APICURIO_CONVERTER,
@@ -57,6 +58,7 @@ _HEARTBEAT_PREFIX = "brew-cdc-heartbeat"
 HEARTBEAT_QUERY = (
     f"SELECT pg_logical_emit_message(true, '{_HEARTBEAT_PREFIX}', '') WHERE NOT pg_is_in_recovery()"
 )
+INITIAL_STATEMENTS = "database.initial.statements"
 REQUEST_BYTES = "producer.override.max.request.size"
 BUFFER_BYTES = "producer.override.buffer.memory"
 TOPIC_BYTES = "topic.creation.default.max.message.bytes"
@@ -212,7 +214,8 @@ def _session(options: Settings, postgres_version: int) -> Settings:
     timeouts = {name: "0" for name, since in _TIMEOUTS.items() if since <= postgres_version}
     pinned = " ".join(f"-c {name}={value}" for name, value in (OUTPUT_SETTINGS | timeouts).items())
     key = _session_key(options)
-    return {key: f"{pinned} {options.get(key, '')}".strip()}
+    first = ";".join(filter(None, [zone.STATEMENT, options.get(INITIAL_STATEMENTS)]))
+    return {key: f"{pinned} {options.get(key, '')}".strip(), INITIAL_STATEMENTS: first}
 
 
 def _heartbeat(options: Settings) -> Settings:

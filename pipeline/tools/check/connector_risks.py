@@ -2,9 +2,11 @@
 
 from pipeline.config.settings import Config
 from pipeline.config.tables import TableSettings
+from pipeline.source import zone
 from pipeline.source.connect import ConnectorState
 from pipeline.source.connector_settings import (
     BUFFER_BYTES,
+    INITIAL_STATEMENTS,
     OUTPUT_SETTINGS,
     REQUEST_BYTES,
     TOPIC_BYTES,
@@ -33,6 +35,12 @@ def check_risks(config: Config, connector: Connector, state: ConnectorState) -> 
     if loose := [name for name in OUTPUT_SETTINGS if name not in session_settings(settings)]:
         message = f"{who} takes {', '.join(loose)} from Postgres, where a change would corrupt values."
         yield warning("output-settings", message, f"{_UPDATE}, which pins them in database.options.")
+    typed = (each.type for table in connector.tables.values() for each in table.columns.values() if each.type)
+    if zone.STATEMENT not in settings.get(INITIAL_STATEMENTS, "") and any(
+        zone.depends_on_zone("", kind) for kind in typed
+    ):
+        message = f"{who} does not tell its time zone. Outside UTC, it would shift arrays of timestamps."
+        yield warning("output-settings", message, f"{_UPDATE}, so that `status` can tell.")
     if small := [name for name in _SIZES if _size(settings, name) < config.limits.event_bytes]:
         yield warning(
             "event-size",
