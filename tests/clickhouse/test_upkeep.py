@@ -290,6 +290,21 @@ def test_an_expression_that_fails_on_a_new_row_is_a_notice_until_the_row_is_gone
     orders.check()
 
 
+def test_verify_finds_a_settled_table_that_was_changed_by_hand(site, brew_database):
+    brew_database.execute("CREATE TABLE orders (id bigint PRIMARY KEY, day integer, note text)")
+    brew_database.execute("INSERT INTO orders VALUES (1, 1, 'one'), (2, 2, NULL)")
+    site.config["postgres"] = {"dsn": brew_database.dsn}
+    orders = Orders(site, source="public.orders", **DESIGN)
+    site.sql("INSERT INTO $db_cdc.orders (id, day, note) VALUES (1, 1, 'one'), (2, 2, NULL)")
+    keep_up(orders.server, "orders", at_once=True)
+    assert "orders: equal" in site.command("verify").stdout
+    site.sql(
+        f"ALTER TABLE $db_cdc.{orders.tables()[2]} UPDATE note = '' WHERE id = 2 SETTINGS mutations_sync = 1"
+    )
+    assert "orders: repaired" in site.command("verify").stdout
+    assert site.rows("orders", "note") == [{"note": "one"}, {"note": None}]
+
+
 def test_a_worker_keeps_a_table_settled_and_purges_it_also_while_it_is_halted(site):
     site.config["clickhouse"]["settle_rows"] = 3
     site.config["privacy"]["purge_hours"] = 0.002

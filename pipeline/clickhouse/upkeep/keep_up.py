@@ -49,7 +49,7 @@ def is_current(server: Server, layout: Layout) -> bool:
     """The view reads a settled table of this layout, or needs none."""
     if not _is_wanted(server, layout, parts.size(server, layout.physical), had=False):
         return True
-    return _view_comment(server, layout) == Settled(server, layout).view_comment
+    return view_comment(server, layout) == Settled(server, layout).view_comment
 
 
 def _keep_up(server: Server, table: str, at_once: bool) -> Outcome:
@@ -78,7 +78,7 @@ def _keep_up(server: Server, table: str, at_once: bool) -> Outcome:
         began, lag = time.monotonic(), 0 if at_once else _LAG_SECONDS
         filled = rounds.settle(copy, old, size, lag)
         outcome = Outcome(True, time.monotonic() - began - lag, filled)
-    if _view_comment(server, layout) != copy.view_comment:
+    if view_comment(server, layout) != copy.view_comment:
         if catalog.load(server, table).revision != generations.revision:
             return outcome._replace(done=False)
         copy.publish()
@@ -106,7 +106,7 @@ def _is_costly(copy: Settled, old: Watermark, size: parts.Size) -> bool:
     return bool(rows > size.rows * _SHARE_RECENT)
 
 
-def _view_comment(server: Server, layout: Layout) -> str | None:
+def view_comment(server: Server, layout: Layout) -> str | None:
     return tables.whole_comments(server, server.database, [layout.table]).get(layout.table)
 
 

@@ -63,6 +63,7 @@ class Settled:
         self.shown_key = identifiers(map(_name, self._key_fields))
         self.name = f"{layout.physical}__settled_{_digest(self._shape, self.shown(''))}__0"
         self.table = server.table(self.name)
+        self.rows_view = server.table(_rows_view(self.name))
 
     def create(self) -> None:
         self.server.run_file("watermarks.sql")
@@ -96,7 +97,7 @@ class Settled:
         return f"{tables.OURS}{views.digest(self.server, self.layout)} {fast}"
 
     def publish(self) -> None:
-        server, rows = self.server, self.server.table(_rows_view(self.name))
+        server, rows = self.server, self.rows_view
         server.execute(self._rows_statement)
         named = {"name": server.view(self.layout.table), "columns": views.declared(self._fields)}
         version = tuple(map(int, server.value("SELECT version()").split(".")[:2]))
@@ -146,7 +147,7 @@ class Settled:
         )
         (statement,) = server.statements(
             "settled_rows.sql",
-            name=server.table(_rows_view(self.name)),
+            name=self.rows_view,
             columns=views.declared(self._fields),
             watermarks=watermarks.rows(server, self.name),
             basis=self.basis,

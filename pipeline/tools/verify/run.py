@@ -6,6 +6,9 @@ from dataclasses import dataclass
 
 from pipeline.clickhouse import conditions
 from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.target import Target
+from pipeline.clickhouse.upkeep.audit import is_damaged
+from pipeline.clickhouse.upkeep.erasing import empty_settled
 from pipeline.config.settings import Config
 from pipeline.errors import BadUsage, Fatal, Halt, Problem
 from pipeline.source.connection import postgres_connection
@@ -97,6 +100,8 @@ def _verify_table(comparison: Comparison, request: Request) -> Verdict:
         found.undecided, found.stalled = found.undecided + left.undecided, found.stalled or left.stalled
         after = "undecided" if left.result == "equal" and found.undecided else left.result
         verdict.result, verdict.exit_code = after.replace("equal", "repaired"), _EXIT_CODES[after]
+    if is_damaged(server, comparison.target.layout):
+        _mend_view(comparison.target, verdict, request)
     if not verdict.exit_code and not request.dry_run:
         # As of when it began, so that a notice raised again meanwhile stays open.
         server.insert("conditions", [each._asdict() | {"open": False, "at": began} for each in notices])
@@ -105,3 +110,15 @@ def _verify_table(comparison: Comparison, request: Request) -> Verdict:
             with suppress(Problem):
                 server.insert("conditions", [verified._asdict() | {"open": False}])
     return verdict
+
+
+def _mend_view(target: Target, verdict: Verdict, request: Request) -> None:
+    """It needs no --repair, since no stored row changes."""
+    note = "Its settled table differs from the stored rows, so its view is wrong."
+    if request.dry_run:
+        verdict.result, verdict.exit_code = "differs", 1
+    else:
+        empty_settled(target.server, target.layout)
+        verdict.result = verdict.result.replace("equal", "repaired")
+        note = "Its settled table differed from the stored rows. The view now does without it, until it is refilled."
+    verdict.findings.notes.append(note)
