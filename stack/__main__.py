@@ -35,7 +35,7 @@ In another terminal:
 Ctrl-C stops the servers and removes their data."""
 
 
-def start_all(servers: ExitStack) -> dict[str, str]:
+def start_all(servers: ExitStack, debezium: str = "3.6") -> dict[str, str]:
     """Starts the stack, and returns the variables that point the shipped config at it."""
     click.echo("Starting Postgres and ClickHouse")
     brew = servers.enter_context(Postgres()).create_database("brew")
@@ -44,7 +44,8 @@ def start_all(servers: ExitStack) -> dict[str, str]:
     click.echo("Starting Kafka (the first time, Maven fetches its jars)")
     kafka = servers.enter_context(Kafka())
     click.echo("Starting Kafka Connect and Debezium")
-    connect = servers.enter_context(Connect(kafka))
+    connect = Connect(kafka, plugins=["debezium-2.7"]) if debezium == "2.7" else Connect(kafka)
+    servers.enter_context(connect)
     for file in sorted(SHIPPED.glob("*.json")):
         connect.put(file.stem, brew, shipped_settings(file.stem)).wait_until_streaming()
     return {
@@ -74,13 +75,14 @@ def write_exports(path: Path, variables: dict[str, str]) -> None:
     show_default=True,
     help="Where to write the shell exports that point brew-cdc at the stack.",
 )
-def main(env_file: Path) -> None:
+@click.option("--debezium", type=click.Choice(["3.6", "2.7"]), default="3.6", show_default=True)
+def main(env_file: Path, debezium: str) -> None:
     """Run Postgres, Kafka, Debezium and ClickHouse on loopback until Ctrl-C."""
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
     try:
         with ExitStack() as servers:
-            variables = start_all(servers)
+            variables = start_all(servers, debezium)
             write_exports(env_file, variables)
             servers.callback(env_file.unlink, missing_ok=True)
             click.echo(_NEXT.format(env_file=shlex.quote(str(env_file)), **variables))

@@ -96,9 +96,9 @@ class DistributedDdl(Proxy):
         return worst.status, worst.headers.items(), worst.data
 
 
-def config(url, cluster="main", user="both"):
+def config(url, cluster="main", user="both", **sections):
     clickhouse = {"url": url, "cluster": cluster, "user": user, "password": "pw"}
-    return parse_config({"clickhouse": clickhouse, "privacy": {"secret": SECRET}})
+    return parse_config({"clickhouse": clickhouse, "privacy": {"secret": SECRET}} | sections)
 
 
 def findings(*arguments, **options):
@@ -121,6 +121,13 @@ def test_replicas_come_and_go(cluster):
     url = cluster.front(0)
     server = Server(config(url).clickhouse)
     assert findings(url) == {}
+    sorted_table = {
+        "topic": "t",
+        "key": ["id"],
+        "order_by": ["id"],
+        "columns": {"id": {"type": "int", "rule": "keep"}},
+    }
+    assert "nothing for orders" in findings(url, tables={"orders": sorted_table})["no-settled-copy"].message
     assert "GRANT READ ON REMOTE" in findings(url, user="brew_cdc_worker")["grants"].fix
     assert findings(cluster.replicas[0].url).keys() == {"distributed-ddl"}
     for name, says in {"absent": "not known", "sharded": "2 shards", "others": "not have the server"}.items():

@@ -214,7 +214,9 @@ def test_stored_rules_and_secret_are_compared_without_a_write(site):
 @pytest.mark.servers
 def test_missing_grants_are_named(tmp_path):
     user = "<reader><password>hunter2</password><grants><query>GRANT SELECT ON *.*</query></grants></reader>"
-    with EmbeddedClickHouse(tmp_path, users_xml=user) as server:
+    user += user.replace("reader", "clouded").replace("<grants>", "<profile>cloud</profile><grants>")
+    cloud = "<cloud><cloud_mode>1</cloud_mode></cloud>"
+    with EmbeddedClickHouse(tmp_path, users_xml=user, profiles_xml=cloud) as server:
         config = tomllib.loads(SHIPPED.read_text()) | {"privacy": {"secret": "s" * 32}, "postgres": {}}
         config["clickhouse"] = {
             "url": server.url,
@@ -225,6 +227,10 @@ def test_missing_grants_are_named(tmp_path):
         [finding] = found(config, "clickhouse")
         assert "GRANT SELECT, INSERT ON `my shop_cdc`.* TO `reader`;" in finding.fix
         assert "system." not in finding.fix
+        assert "REMOTE" not in finding.fix
+        config["clickhouse"]["user"] = "clouded"
+        [finding] = found(config, "clickhouse")
+        assert ("GRANT READ ON REMOTE" in finding.fix, "CLUSTER" in finding.fix) == (True, False)
         config["clickhouse"]["password"] = "wrong"
         assert "refuses the login" in found(config, "clickhouse")[0].message
 

@@ -13,7 +13,7 @@ from pipeline.privacy.pseudonyms import fingerprint, pseudonymizer
 from pipeline.rows.layout import configured, new_layout
 from pipeline.tools.check.design import check_design, check_downstream
 from pipeline.tools.check.findings import SECONDS, Findings, ok, problem, warning
-from pipeline.tools.check.replicas import check_replicas
+from pipeline.tools.check.replicas import check_replicas, is_cloud, unsettled
 from pipeline.tools.check.tested import check_release
 
 
@@ -37,7 +37,8 @@ def check_clickhouse(config: Config) -> Findings:
     yield ok("version", f"ClickHouse {version} answers at {config.clickhouse.url}.")
     yield from check_release("ClickHouse", version)
     user = config.clickhouse.user
-    lacking = {grant: loss for grant, loss in _needed_grants(server) if not server.has(grant)}
+    cloud = is_cloud(server)
+    lacking = {grant: loss for grant, loss in _needed_grants(server, cloud) if not server.has(grant)}
     fix = " ".join(f"GRANT {grant} TO {identifier(user)};" for grant in lacking)
     if not all(lacking.values()):
         yield problem("grants", f"The user {user} lacks rights that the worker and its commands need.", fix)
@@ -47,21 +48,24 @@ def check_clickhouse(config: Config) -> Findings:
     else:
         yield ok("grants", f"The user {user} has the worker's rights.")
     yield from check_replicas(server)
+    if cloud or config.clickhouse.cluster:
+        yield unsettled(config)
     if secret:
         yield from _stored(server, config, secret)
 
 
-def _needed_grants(server: Server) -> Iterator[tuple[str, str]]:
+def _needed_grants(server: Server, cloud: bool) -> Iterator[tuple[str, str]]:
     """Those of the worker's roles in roles.sql, which names Brew's databases.
 
     One that the worker can do without has a comment on its line, which says what is then lost.
     """
     own = {"brew.*": f"{identifier(server.database)}.*", "brew_cdc.*": f"{server.cdc}.*"}
     text = (FOLDER / "roles.sql").read_text(encoding="utf-8")
-    roles = "worker|cluster" if server.settings.cluster else "worker"
-    line = rf"(?m)^GRANT (.+) ON (\S+) TO brew_cdc_(?:{roles});(?: -- (.*))?"
-    for rights, target, loss in re.findall(line, text):
-        yield f"{rights} ON {own.get(target, target)}", loss
+    for rights, target, role, loss in re.findall(
+        r"(?m)^GRANT (.+) ON (\S+) TO brew_cdc_(\w+);(?: -- (.*))?", text
+    ):
+        if role == "worker" or server.settings.cluster or (cloud and rights in ("READ", "SELECT")):
+            yield f"{rights} ON {own.get(target, target)}", loss
 
 
 def _stored(server: Server, config: Config, secret: str) -> Findings:
