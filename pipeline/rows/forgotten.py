@@ -141,7 +141,7 @@ class Screen:
     def _sightings(
         self, seen: dict[int, Any], values: Mapping[str, list[Any]], rows: pa.Table
     ) -> Iterator[Sighting]:
-        if not seen:
+        if not (seen and self._columns.keys() >= set(self._key)):
             return
         indexes = sorted(seen)
         rows = rows.take(indexes)

@@ -60,7 +60,7 @@ class Officer:
 
     def traces(self):
         """What any stored table still has of the forgotten, in replaced rows and history too."""
-        keys = [0, *(key for email in self.forgotten for key in self._keys[email])]
+        keys = [FIRST_ID - 1, *(key for email in self.forgotten for key in self._keys[email])]
         emails = ["", *map(pseudonym, self.forgotten)]
         places = {
             "customers": f"email IN {emails} OR id IN {keys}",
@@ -79,7 +79,7 @@ class Officer:
         id = next(self._ids)
         self._keys[email := f"subject{id}@example.com"] = [id]
         self._execute(
-            "INSERT INTO customers VALUES (%s, %s, 'A', '0', now()) ON CONFLICT DO NOTHING", id, email
+            "INSERT INTO customers VALUES (%s, %s, 'A', '1', now()) ON CONFLICT DO NOTHING", id, email
         )
         return email
 

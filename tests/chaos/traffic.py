@@ -38,7 +38,7 @@ class Application:
 
     def prepare(self):
         self._database.execute(
-            f"INSERT INTO customers SELECT id, NULL, NULL, '0', now() FROM generate_series({_STEADY[0]}, -1) id"
+            f"INSERT INTO customers SELECT id, NULL, NULL, '1', now() FROM generate_series({_STEADY[0]}, -1) id"
         )
 
     def run(self, over):

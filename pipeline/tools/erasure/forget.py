@@ -104,6 +104,8 @@ def listed(entries: list[Entry]) -> Subject:
 def sweep(config: Config, target: Target) -> None:
     """For a rebuilt table: under a new secret, a person's early events pass before a later one names them."""
     table = target.layout.table
+    if not target.policy.suppression.has_list(table):
+        return
 
     def look_again(copies: Copies, suppression: Suppression) -> list[Trail]:
         search = Search(
