@@ -127,7 +127,7 @@ def test_a_worker_that_kafka_shuts_out_for_good_exits_3(site):
 
 _CRASHES = {
     "agent": "table_pipeline.TablePipeline.anonymize",
-    "store": "task.TableTask.store",
+    "store": "task.TableTask.store_rows",
     "reading loop": "dispatcher.Dispatcher.turn",
     "supervisor": "supervisor.Supervisor._check_idle_tables",
 }
