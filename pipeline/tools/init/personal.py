@@ -143,7 +143,7 @@ def _of_people(column: Name, family: str, table: Subject) -> Hint | None:
     """What is harmless of a product, and personal in a table about people."""
     person, number = table.about is About.PERSON, family in _ANY_NUMBER
     named_as = ("label", "person") if family == "text" else ()
-    whose = column.has("steward") or (column.has("person") and column.is_a("code", *named_as))
+    whose = column.is_a("steward") or (column.has("person") and column.is_a("code", *named_as))
     plain = family in _TIMES or whose or column.is_a("upkeep", "identity", "about")
     if table.about is About.SENSITIVE and not plain:
         return Hint(TRAIT, "its table seems to hold people's health, pay or conduct", False)

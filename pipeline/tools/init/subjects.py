@@ -19,11 +19,10 @@ def subjects(relations: Mapping[SourceTable, Relation]) -> dict[SourceTable, Sub
     tables = {source: _Table(relation) for source, relation in relations.items()}
     for relation, reference in guessed_keys(list(relations.values())):
         tables[relation.source].guess(reference.columns[0], reference.parent)
-    referred = {parent for table in tables.values() for parent in table.references.values()}
     about: Abouts = {}
     for _ in range(len(tables) + 1):  # each round follows the references one step further
         before = about
-        about = {source: table.about(before, source in referred) for source, table in tables.items()}
+        about = {source: table.about(before) for source, table in tables.items()}
         if about == before:
             break
     lists = {source: table.name for source, table in tables.items() if about[source] is About.THING}
@@ -48,8 +47,8 @@ class _Table:
 
     def guess(self, column: str, parent: SourceTable) -> None:
         """With no constraint, text may hold anything, and a person's tax_id need not be that of a tax."""
-        kind, own = self._relation.columns[column].type, self._columns[column].has(*CONTACT)
-        if kind and kind.family != "text" and not (own and self._lists_people({})):
+        own = self._columns[column].has(*CONTACT) and self._lists_people({})
+        if self._family(column) not in ("", "text") and not own:
             self.references[column] = parent
 
     def subject(self, about: About, lists: Mapping[SourceTable, Name]) -> Subject:
@@ -63,7 +62,7 @@ class _Table:
         )
         return Subject(about, self.name, self._prefix, self.references, telling)
 
-    def about(self, others: Abouts, referred: bool) -> About:
+    def about(self, others: Abouts) -> About:
         name, owners = self.name, self._owners(others)
         if name.head.text == "account" and self._is_chart_of_accounts(owners):
             return About.THING
@@ -90,26 +89,31 @@ class _Table:
         if name.is_a(*_NOUNS):  # a resource that has a phone is somebody
             somebody = self._has_alone("email", "phone") and not name.is_a("category")
             return About.RECORD if somebody else About.THING
-        return self._about_the_unknown(referred)
+        return self._about_the_unknown()
 
-    def _about_the_unknown(self, referred: bool) -> About:
+    def _about_the_unknown(self) -> About:
         noun = next(
             (word for word in reversed(self.name.words) if word.groups.intersection(_NOUNS)), Word("")
         )
         if is_doer(self.name.head) or self._has(*CONTACT) or noun.groups & {"person", "record"}:
             return About.RECORD
-        return (
-            About.THING if noun.groups or referred or self._has("catalogue", "description") else About.RECORD
-        )
+        if noun.groups:
+            return About.THING
+        # Text under names that are not known may be a name and an address in another language.
+        texts = [name for column, name in self._columns.items() if self._family(column) == "text"]
+        legible = sum(name.is_unknown for name in texts) < len(texts) / 2
+        return About.THING if legible and self._has("catalogue", "description") else About.RECORD
+
+    def _family(self, column: str) -> str:
+        kind = self._relation.columns[column].type
+        return kind.family if kind else ""
 
     def _measures_people(self, owners: list[Name]) -> bool:
         """Somebody's numbers, under names that are not known, may be their pulse and temperature."""
         if self.name.has(*_NOUNS, "goods") or not any(owner.has("person") for owner in owners):
             return False
-        kinds = (
-            self._relation.columns[column].type for column, name in self._columns.items() if name.is_unknown
-        )
-        numbers = sum(bool(kind and kind.family in ("integer", "numeric", "float")) for kind in kinds)
+        families = (self._family(column) for column, name in self._columns.items() if name.is_unknown)
+        numbers = sum(family in ("integer", "numeric", "float") for family in families)
         return numbers > 1 or self._has_alone("body")
 
     def _is_chart_of_accounts(self, owners: list[Name]) -> bool:
@@ -134,7 +138,7 @@ class _Table:
             return not name.is_a("thing")
         parent = self.references.get(key[0]) if len(key) == 1 else None
         if parent and others.get(parent) is About.PERSON:
-            return not name.has(*_SENSITIVE)
+            return not name.has(*_SENSITIVE) and (name.has("person") or not name.has("record", "thing"))
         if self._has_alone("birth") or (
             is_doer(name.head) and self._has("label") and not self._has("catalogue")
         ):

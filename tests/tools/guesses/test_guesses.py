@@ -81,6 +81,16 @@ def test_a_sensitive_word_counts_in_a_table_of_any_name(column):
     assert list(rules(drafted(schema)).values()) in (["keep", "drop"], ["keep", "hash"])
 
 
+def test_text_in_another_language_is_hidden():
+    schema = Schema("""
+        asiakkaat: id:int etunimi osoite code
+        顧客: id:int name 住所
+        tilaukset: id:int asiakas>asiakkaat 客>顧客
+    """)
+    kept = [name for name, rule in rules(drafted(schema)).items() if rule == "keep"]
+    assert [name for name in kept if not name.endswith(".id")] == ["tilaukset.asiakas", "tilaukset.客"]
+
+
 def test_a_doubt_is_called_one():
     lines = drafted(Schema("customers: id:int email frobnitz note")).splitlines()[-3:]
     assert ["# in doubt: " in line for line in lines] == [False, True, True]
