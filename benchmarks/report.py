@@ -113,8 +113,8 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         yield from queries.targets(run)
 
 
-def _real_targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
-    race = results.get("race", {}) | results.get("real", {})
+def _ratios(race: Results) -> Iterator[tuple[str, str, str, bool | None]]:
+    """Only turns of one run are compared."""
     rates = {name: median(run["events_per_second"] for run in runs) for name, runs in race.items()}
 
     def running(name: str) -> float:
@@ -139,6 +139,11 @@ def _real_targets(results: Results) -> Iterator[tuple[str, str, str, bool | None
     if runs := race.get(real_tables.LARGE_VALUES):
         peak = max(run["peak_mb"] for run in runs)
         yield "Peak memory with unchanged 4 kB values", "under 400 MB", f"{peak:.0f} MB", peak < 400
+
+
+def _real_targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
+    for part in ("race", "real"):
+        yield from _ratios(results.get(part, {}))
     for run in results.get("trickle", ()):
         measure = f"{run['tables']} tables, each changed every {run['gap']} s"
         figure = (
