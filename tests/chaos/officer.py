@@ -45,13 +45,11 @@ class Officer:
     def run(self, over):
         while self._waiting and not over.wait(self._random.uniform(1, 10)):
             email = self._waiting.pop()
-            key = self._keys[email][-1]
+            request = "forget", "customers", f"id={self._keys[email][-1]}", "--yes"
             if self._random.random() < 0.5:  # the copy may not have heard of this yet
                 self._rekey(email)
             deadline = time.monotonic() + _PATIENCE_SECONDS
-            while (
-                done := self._site.command("forget", "customers", f"id={key}", "--yes", code=None)
-            ).returncode:
+            while (done := self._site.command(*request, code=None, seconds=_PATIENCE_SECONDS)).returncode:
                 assert time.monotonic() < deadline and "Internal error" not in done.stderr, done.stderr
             self.forgotten.append(email)
             for _ in range(2):
