@@ -16,6 +16,7 @@ from pipeline.clickhouse.sql import identifiers, literal
 from pipeline.clickhouse.target import Target
 from pipeline.clickhouse.upkeep.erasing import erasing_settled
 from pipeline.errors import Unavailable
+from pipeline.events.cuts import loaded_position
 from pipeline.rows.arrow import VERSION, row_schema, rows_of, tuples
 from pipeline.rows.forgotten import Known, Move, packed, place_of
 from pipeline.rows.forgotten import Values as Values
@@ -85,7 +86,7 @@ def versions(
         tuples(rows, key), own, values, strict=True
     ):
         found[row_key].append(
-            Version(packed(words), place_of(words[0], lsn), str(suffix), bool(deleted), row_values)
+            Version(packed(words), _place(target, words, lsn), str(suffix), bool(deleted), row_values)
         )
     return {row_key: sorted(rows, key=lambda version: version.number) for row_key, rows in found.items()}
 
@@ -212,6 +213,14 @@ def as_deletes(target: Target, key: Sequence[str], single: Collection[tuple[Valu
         "_deleted": pa.array([1] * len(rows), pa.uint8()),
     }
     return rows_of(rows.schema, len(rows), {name: rows[name] for name in rows.column_names} | fixed)
+
+
+def _place(target: Target, words: Sequence[Any], lsn: Any) -> int:
+    """A row that was loaded from Postgres has the number of its snapshot for an lsn, and is as that saw it."""
+    (epoch, _, offset, _), cuts = words, target.layout.cuts
+    if cuts and not (epoch or offset) and lsn <= loaded_position(cuts):
+        return place_of(cuts[lsn // 2].epoch, cuts[lsn // 2].before)
+    return place_of(epoch, lsn)
 
 
 def _read(target: Target, query: str, columns: Sequence[str], values: Collection[Values]) -> pa.Table:
