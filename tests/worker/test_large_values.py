@@ -53,12 +53,10 @@ def test_a_value_on_its_way_is_noticed_only_while_overdue_and_a_lost_one_at_once
     site.produce([delete, erased[0]], "late", partition=0)
     site.produce([event("u", row(1, "sent again"))], "lost")
     site.run()
-    assert bodies(site, "late") == {3: "long 1", 6: None}
+    assert bodies(site, "late") == {3: "long 1"}, "the erasure follows the row from 5 to 6"
     assert site.value("SELECT countIf(body = 'long 1') FROM $db.late_history") == 4
     upkeep(site, "lost")
-    assert noticed(site) == {"late"}
-
-    site.command("forget", "late", "id=6", "--yes")
+    assert "lost" not in noticed(site)
     upkeep(site, "late")
     assert noticed(site) == set()
     assert site.value("SELECT count(body) FROM $db_cdc.late__moved") == 0

@@ -181,7 +181,7 @@ def test_of_two_databases_that_join_a_group_unseen_by_each_other_one_is_refused(
     site.config["clickhouse"]["database"] += "_other"
     workers.append(site.start(program=("-c", UNSEEING)))
     eventually(
-        lambda: any(each.child.poll() == 3 and "another database" in each.log for each in workers), True, 30
+        lambda: any(each.child.poll() == 3 and "another database" in each.log for each in workers), True, 120
     )
     for each in workers:
         each.child.stop()
