@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from contextlib import contextmanager
 from decimal import Decimal
 
@@ -117,11 +118,15 @@ class Walkthrough(Site):
     def change(self, statements):
         """Returns once the worker has copied what they did to the orders."""
         self.database.execute(statements)
-        eventually(self.copied_orders, self.source_orders(), 180)
+        self._patiently(self.copied_orders, self.source_orders())
+
+    def _patiently(self, read, wanted):
+        """Where statements run one at a time, asking without a pause would hold the worker up."""
+        eventually(lambda: time.sleep(1) or read(), wanted, 300)
 
     def wait_until_settled(self):
         """Until the view of the orders reads a copy in the order of their design."""
-        eventually(lambda: "__settled" in str(self.sql("EXPLAIN SELECT id FROM $db.orders")), True, 120)
+        self._patiently(lambda: "__settled" in str(self.sql("SHOW CREATE VIEW $db.orders")), True)
 
     def source_orders(self):
         return [
