@@ -50,7 +50,9 @@ def tenure_of(claim: Claim, stored: Sequence[Version], moves: Sequence[Move], st
         since = max([since, *[turn // 2 for turn in standing.turns if turn % 2 and turn // 2 <= place][-1:]])
     # The change itself is left out, so that reading it again does not lead on to the new key.
     last_own = until - (until in ends and not claim.onward)
-    return Tenure(max(since, claim.since), last_own, inherited, is_taken(stored, until))
+    # A key that is left is held until somebody takes it. A rebuild's table may not have their row yet.
+    taken = is_taken(stored, until) or (until in listed and not standing.held)
+    return Tenure(max(since, claim.since), last_own, inherited, taken)
 
 
 def is_taken(stored: Sequence[Version], after: int) -> bool:
