@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pipeline.clickhouse import ledger, overtaking, shared_keys, tables
 from pipeline.clickhouse.erasure import learning
 from pipeline.clickhouse.failures import LongAnswer
-from pipeline.clickhouse.settle import Settler
+from pipeline.clickhouse.late_values import LateValues
 from pipeline.clickhouse.target import Target
 from pipeline.events.changes import NEW_KEY
 from pipeline.rows import toast
@@ -82,7 +82,7 @@ def store(
                 pc.min(pc.min_element_wise(read["_position"], read["_lsn"])).as_py(),
                 0,
             )
-            unknown = Settler(target, insert, since, _FILLING_BYTES / cuts).settle(unsettled)
+            unknown = LateValues(target, insert, since, _FILLING_BYTES / cuts).settle(unsettled)
         overtaking.audit(target, read)
         ops |= {op: count for op, count in count_ops(read).items() if op != NEW_KEY}
     else:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 
-from pipeline.clickhouse import settle, store, unknown_values
+from pipeline.clickhouse import late_values, store, unknown_values
 from pipeline.clickhouse.tables import HISTORY
 from pipeline.events.order import Order
 from pipeline.rows.origins import replaced
@@ -105,7 +105,7 @@ def test_rows_and_history_end_whole(seed, monkeypatch):
     chance = random.Random(seed)
     if seed % 4 == 0:
         monkeypatch.setattr(store, "_FILLING_BYTES", 9000)
-        monkeypatch.setattr(settle, "_PAGE", 3)
+        monkeypatch.setattr(late_values, "_PAGE", 3)
     source = Source(chance, keys=chance.choice([3, 6]), unusable=chance.choice([0, 0.15]))
     for _ in range(40):
         source.step()

@@ -39,9 +39,7 @@ def test_each_of_apicurios_framings_is_copied_and_a_null_that_it_would_lose_is_n
     site.config["connect"] |= {"partitions": 1, "options": options}
     with Apicurio() as registry:
         site.config["registry"] = {"url": registry.url}
-        brew_database.execute(
-            "ALTER TABLE customers ALTER status SET DEFAULT 'new'"
-        )
+        brew_database.execute("ALTER TABLE customers ALTER status SET DEFAULT 'new'")
         assert "NULL in customers.status." in site.command("connector", "create", code=2).stderr
         brew_database.execute("ALTER TABLE customers ALTER status DROP DEFAULT")
         site.command("connector", "create")

@@ -4,6 +4,8 @@ A reader leaves out the settled rows of recent keys. A round touches only those,
 So it may stop after any statement, and the next one does it all again.
 """
 
+import itertools
+import random
 import time
 import uuid
 
@@ -74,7 +76,10 @@ def settle(settled: Settled, old: Watermark, size: parts.Size, lag_seconds: floa
 
 def evict(server: Server, name: str, settled: Settled | None, more_keys: str = "") -> None:
     """Masks the replaced rows of a settled table, and those of `more_keys`. One that no view can use is emptied."""
-    while True:
+    for lost in itertools.count():
+        time.sleep(
+            random.uniform(0, min(lost, 10))
+        )  # else two callers could take the claim from each other for ever
         wait_for_rounds(server, name)
         old, _ = watermark_of(settled) if settled else watermarks.load(server, name, "")
         try:

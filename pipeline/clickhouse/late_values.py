@@ -22,7 +22,7 @@ _PER_INSERT = 1000
 _MOST_ROUNDS = 50
 
 
-class Settler:
+class LateValues:
     def __init__(
         self, target: Target, insert: Callable[[pa.Table, str], None], since: Record, most_bytes: float
     ) -> None:
