@@ -30,8 +30,8 @@ test-long: .venv/dev-installed ## Run the end-to-end tests that take about a min
 matrix: .venv/dev-installed ## Run the walkthrough on other releases of each part; one case: CASE=oldest
 	$(BIN)/pytest tests/matrix --verbose --timeout 1800 -k '$(CASE)' $(ARGS)
 
-quick: .venv/dev-installed ## Run the tests that need no server
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not servers' $(ARGS)
+quick: .venv/dev-installed ## Run the tests that need no server, with fewer random cases
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not servers' --hypothesis-profile quick $(ARGS)
 
 lint: .venv/dev-installed ## Check style, formatting, types and the layers of packages
 	$(BIN)/ruff check

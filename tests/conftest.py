@@ -10,6 +10,7 @@ pytest_plugins = ["tests.support.selection", "tests.support.stack"]
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("quick", settings.get_profile("seeded"), max_examples=10)
 settings.load_profile("seeded")
 
 

@@ -67,7 +67,7 @@ def carry_out(connections: Connections, name: str) -> str:
 
 
 def settle(server: Server, name: str) -> str:
-    """Makes the table's settled copy, if it is to have one. Returns any warning, to add to a sentence."""
+    """Makes the table's settled table, if it is to have one. Returns any warning, to add to a sentence."""
     live = catalog.load(server, name).live
     try:
         with suppress(Stale):  # a worker is at it
@@ -118,7 +118,7 @@ def instead_of_rebuild(connections: Connections, name: str, *, dry_run: bool, no
 
 
 def _is_half_done(server: Server, live: Layout) -> bool:
-    """The catalog has a new design, and its view or its settled copy does not."""
+    """The catalog has a new design, and its view or its settled table does not."""
     if not (_was_redesigned(server, live) and tables.identity(server, live)):
         return False
     comment = tables.comments(server, server.database, [live.table]).get(live.table, "")

@@ -60,6 +60,7 @@ class Cloud(Server):
         return self.engine if "any(engine)" in sql else super().value(sql)
 
 
+@pytest.mark.servers
 def test_it_waits_for_every_replica_though_no_cluster_is_configured(tmp_path):
     ports = free_port(), free_port()
     hosts = "".join(f"<replica><host>127.0.0.1</host><port>{port}</port></replica>" for port in ports)

@@ -30,7 +30,7 @@ def line(id, of):
 
 def test_an_order_is_whose_it_was_last(shop):
     add_tables(shop)
-    shop.config["tables"]["orders"]["order_by"] = ["customer_id"]  # which gives it a settled copy
+    shop.config["tables"]["orders"]["order_by"] = ["customer_id"]  # which gives it a settled table
     shop.send("customers", event("c", person(1, "ada")), event("c", person(2, "bob")))
     shop.send("orders", *(order("c", *each) for each in [(10, 1), (11, 2), (12, 1)]))
     shop.send("orders", order("u", 10, 2), order("u", 11, 1), order("u", 12, None))

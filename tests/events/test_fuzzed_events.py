@@ -6,7 +6,7 @@ import tracemalloc
 from functools import cache
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.events.avro import Writers
@@ -151,7 +151,6 @@ def between_neighbours(table, neighbour, odd):
 
 
 @pytest.mark.parametrize(("name", "format"), STREAMS)
-@settings(max_examples=100)
 @given(data=st.data())
 def test_a_mutated_record_costs_no_neighbour(name, format, data):
     seasoned, records, neighbour = stream(name, format)

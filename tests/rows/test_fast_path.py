@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.demo.sample.converters import registered
@@ -126,7 +126,6 @@ def test_both_ways_agree_on_the_recordings(format):
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@settings(max_examples=100)
 @given(data=st.data())
 def test_both_ways_agree_on_a_mutated_record(format, data):
     table, records = simulated(format)
@@ -182,7 +181,6 @@ ODD = {  # records, and which of them are read one by one
 }
 
 
-@settings(max_examples=60, derandomize=True)
 @given(kinds=st.lists(st.sampled_from(list(ODD)), max_size=8), marked=st.none() | st.integers(0, 12))
 def test_an_odd_record_takes_no_other_off_the_fast_path(kinds, marked):
     records, expected = [], []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.errors import Unusable
@@ -204,7 +204,6 @@ def plans(type, rule):
 
 
 @pytest.mark.parametrize(("type", "rule", "values"), COLUMNS, ids=[f"{t}-{r}" for t, r, _ in COLUMNS])
-@settings(max_examples=80)
 @given(data=st.data())
 def test_a_whole_column_at_once_gives_what_one_value_at_a_time_gives(type, rule, values, data):
     def alone(plan, value):

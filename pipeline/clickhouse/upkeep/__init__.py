@@ -1,1 +1,1 @@
-"""Keeps a large table's view fast: a settled copy in the user's order, and the rounds that bring it up to date."""
+"""Keeps a large table's view fast: a settled table in the user's order, and the rounds that bring it up to date."""

@@ -1,4 +1,4 @@
-"""Decides whether a table has a settled copy and when a round is due, and points the view at the result."""
+"""Decides whether a table has a settled table and when a round is due, and points the view at the result."""
 
 import time
 from typing import NamedTuple

@@ -55,7 +55,7 @@ def is_cloud(server: Server) -> bool:
 
 def unsettled(config: Config) -> Finding:
     """What replicas do without."""
-    message = "Views read through FINAL here: a settled copy needs a single server."
+    message = "Views read through FINAL here: a settled table needs a single server."
     if designed := {name for name, t in config.tables.items() if t.order_by or t.partition_by or t.indexes}:
         message = f"{message} So order_by, partition_by and indexes do nothing for {_some(designed)}."
         return warning("no-settled-copy", message, "Remove them.")

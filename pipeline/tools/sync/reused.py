@@ -146,7 +146,7 @@ def _blank(server: Server, layout: Layout, column: Column) -> None:
             condition += f" AND toUnixTimestamp64Second(_changed_at) NOT BETWEEN 1 AND {since - SKEW_SECONDS}"
         if server.query(f"SELECT 1 FROM {server.table(table)} WHERE {condition} LIMIT 1"):
             holding[table] = condition
-    # It stands until the settled copy is emptied too, so that the next look ends what a killed one began.
+    # It stands until the settled table is emptied too, so that the next look ends what a killed one began.
     cause = f"The values of {column.name!r}, whose name has changed hands, are being removed."
     notice = Condition(
         layout.table, column.physical, -1, _BLANKING, False, cause, "Run `brew-cdc status` again."

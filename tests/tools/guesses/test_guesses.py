@@ -3,7 +3,7 @@
 import tomllib
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from pipeline.config.load import parse_config
@@ -53,7 +53,6 @@ def test_a_name_is_read_however_it_is_spelled(spellings):
     assert all(groups)
 
 
-@settings(max_examples=50)
 @given(st.text("aeinsAES_ 1ßé\u0301名", max_size=70), st.sampled_from(["text", "bigint", "jsonb", "date"]))
 def test_any_name_gets_a_rule(name, kind):
     assert propose(SourceColumn(name, kind), []).rule["rule"]
