@@ -50,8 +50,9 @@ class Writer:
             )
             self._envelope = reader(True)
         columns = (fields["after"] if enveloped else top).get("fields", ())
+        source = fields.get("source", {}) if enveloped else {}
         self.schema = Schema(
-            {column["name"]: from_avro(column["type"], named) for column in columns},
+            {column["name"]: from_avro(column["type"], named).sent_by(source) for column in columns},
             {column["name"]: column["aliases"] for column in columns if "aliases" in column},
             header,
             reader,

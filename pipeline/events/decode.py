@@ -95,6 +95,9 @@ def _connect_schema(text: bytes) -> Schema | None:
     if top is None:
         return None
     fields = {field["field"]: field for field in top.get("fields", ())}
+    source = {}
     if describes_envelope(fields, lambda field: field.get("type")):
+        source = fields.get("source", {})
         fields = {field["field"]: field for field in fields["after"]["fields"]}
-    return Schema({name: from_connect(field) for name, field in fields.items()}, opening=_OPENING % text)
+    wires = {name: from_connect(field).sent_by(source) for name, field in fields.items()}
+    return Schema(wires, opening=_OPENING % text)

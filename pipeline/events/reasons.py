@@ -11,7 +11,7 @@ EXPLANATIONS = {
     "bad_position": "an lsn out of range",
     "wrong_type": "the value is not of the column's type",
     "bad_value": "the value cannot be read as the column's type",
-    "does_not_fit": "storing or showing the value would wrap or round it; widen its type or clickhouse_type",
+    "does_not_fit": "storing the value would wrap or round it; widen the type, or the clickhouse_type",
     "null_value": "NULL in a column whose type says not null; take that off, as `brew-cdc sync` does",
     "rule_failed": 'the rule cannot parse the value; on_error = "null" stores NULL instead',
     "too_large": "larger than limits.event_bytes",

@@ -80,6 +80,12 @@ class Wire:
     scale: int = 0
     array: bool = False
     source_type: str = ""  # as the source database spells it, where the connector says
+    microseconds: bool = False  # the source has no finer times, whatever unit they come in
+
+    def sent_by(self, source: dict[str, Any]) -> "Wire":
+        """`source` is the schema of the envelope's member of that name."""
+        postgres = str(source.get("name")).startswith("io.debezium.connector.postgresql.")
+        return replace(self, microseconds=True) if postgres and self.name == _TIME + "NanoTimestamp" else self
 
     @property
     def unsigned(self) -> bool:
@@ -108,6 +114,8 @@ class Wire:
             )
         elif self.unsigned:
             element = PgType("bigint unsigned")
+        elif self.microseconds:
+            element = PgType("timestamp")
         elif self.name in _LOGICAL:
             element = _LOGICAL[self.name][0]
         else:

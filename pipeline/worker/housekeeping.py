@@ -57,6 +57,7 @@ class Housekeeping:
         self._resting: set[str] = set()
 
     def start(self) -> None:
+        self._show({})
         self._spawn(self._repeat("purge", self._start_purges, lambda: self._purge_seconds))
         self._spawn(self._repeat("upkeep", self._start_upkeep, lambda: _LOOK_SECONDS))
 
@@ -101,13 +102,19 @@ class Housekeeping:
         return {}
 
     async def _start_purges(self) -> None:
-        ages, allowed = await self._purge_ages(), self._connections().config.privacy.purge_hours * 3600
+        ages = await self._purge_ages()
+        self._show(ages)
+        for name in ages:
+            self._begin(f"purge {name}", partial(self._purge, name))
+
+    def _show(self, ages: dict[str, float]) -> None:
+        """A table that another worker looks after has 0, so take the highest of the group."""
+        config = self._connections().config
         metrics.PURGE_AGE.clear()
         metrics.PURGE_OVERDUE.clear()
-        for name, age in ages.items():
-            metrics.PURGE_AGE.labels(name).set(age)
-            metrics.PURGE_OVERDUE.labels(name).set(age > allowed)
-            self._begin(f"purge {name}", partial(self._purge, name))
+        for name in config.tables:
+            metrics.PURGE_AGE.labels(name).set(age := ages.get(name, 0))
+            metrics.PURGE_OVERDUE.labels(name).set(age > config.privacy.purge_hours * 3600)
 
     async def _purge(self, name: str) -> None:
         await self._purging.run(partial(_purge_live, self._connections(), name))

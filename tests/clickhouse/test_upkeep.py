@@ -316,6 +316,7 @@ def test_a_worker_keeps_a_table_settled_and_purges_it_also_while_it_is_halted(si
     site.produce([event("u", customer(1, "gold"), lsn=10**9), event("d", customer(2), lsn=10**9 + 1)])
     eventually(site.statuses, {1: "gold"} | dict.fromkeys(range(3, 9), "trial"))
     assert site.value("SELECT argMax(id, _synced_at) FROM $db.customers") == 1
+    eventually(lambda: worker.metric('brew_cdc_purge_age_seconds{table="customers"}') > 0, True)
     eventually(lambda: worker.metric('brew_cdc_purge_overdue{table="customers"}'), 0)
     assert worker.stop() == 0
 

@@ -12,6 +12,7 @@ NAMES = [f"é{number:04}".ljust(62, "x") for number in range(1599)]  # of 63 byt
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_a_table_of_1600_columns_is_copied_verified_and_erased(site, postgres):
     first, last = NAMES[0], NAMES[-1]
     database = postgres.create_database(brew=False)

@@ -90,6 +90,7 @@ def catch_up(shop, chance):
         shop.step(*chance.choice(behind), most=chance.choice([4, 30]))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(SEEDS))
 def test_the_forgotten_stay_away_and_all_others_stay(shop, seed):
     chance = random.Random(seed)

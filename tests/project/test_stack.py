@@ -68,6 +68,7 @@ def test_kafka_takes_transactions_over_sasl_and_resets_a_group_with_its_own_tool
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_changes_flow_again_after_every_server_has_crashed(kafka, postgres, connect, brew_database):
     with connect.register(brew_database) as connector:
         brew_database.execute("INSERT INTO customers (id) VALUES (1)")

@@ -13,6 +13,7 @@ CHECKOUT = Path(__file__).parents[2]
 @pytest.mark.servers
 @pytest.mark.timeout(900)  # it may have to download every dependency
 @pytest.mark.long
+@pytest.mark.thorough
 def test_the_demo_runs_from_the_wheel_once_its_extra_is_installed(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 

@@ -91,6 +91,7 @@ def test_every_story_is_noticed_and_mended_beside_a_running_worker(stage):
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_from_nothing_and_then_as_a_service(stage):
     site = stage.site
     stage.sql("""

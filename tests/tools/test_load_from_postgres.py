@@ -227,6 +227,7 @@ def test_old_events_neither_win_nor_halt_and_a_halted_worker_goes_on(site, sourc
 
 
 @pytest.mark.long
+@pytest.mark.thorough
 def test_a_load_yields_to_forget_a_migration_and_another_rebuild(site, source, small_ranges, monkeypatch):
     monkeypatch.setattr("pipeline.tools.rebuild.swap.READERS_SECONDS", 0)
     notes(site, source, "shared", 600, "PARTITION BY HASH (id)")

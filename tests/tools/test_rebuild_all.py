@@ -3,6 +3,8 @@
 import re
 from types import SimpleNamespace
 
+import pytest
+
 from pipeline.tools.rebuild.every_table import parents_first
 from tests.support.events import CUSTOMERS, NEW_SECRET, SECRET, customer, event, pseudonym
 from tests.support.site import eventually
@@ -37,6 +39,7 @@ def test_parents_come_first_and_a_ring_ends():
     assert order.index("people") < order.index("orders") < order.index("lines") > order.index("products")
 
 
+@pytest.mark.long
 def test_the_secret_is_rotated_beside_a_worker_through_two_kills_and_the_forgotten_stay_away(site):
     """Only the tags that customers learns tell which orders are forgotten, and only theirs which lines and gifts."""
     site.table(

@@ -19,7 +19,9 @@ main()
 """
 
 
-@pytest.mark.parametrize(("seed", "cramped"), [(1, False), (2, True)])
+@pytest.mark.parametrize(
+    ("seed", "cramped"), [(1, False), pytest.param(2, True, marks=[pytest.mark.long, pytest.mark.thorough])]
+)
 def test_the_view_equals_the_model_after_any_history(site, seed, cramped):
     chance = random.Random(seed)
     sources = {f"t{number}": Source(chance, unusable=0.1 * (number % 2)) for number in range(TABLES)}

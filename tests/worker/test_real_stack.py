@@ -12,6 +12,7 @@ from tests.support.stack import read_topic
 
 @pytest.mark.timeout(600)
 @pytest.mark.long
+@pytest.mark.thorough
 def test_the_views_equal_postgres_after_a_load_a_kill_a_reset_and_a_crash_of_debezium(
     site, kafka, connect, brew_database
 ):

@@ -111,9 +111,16 @@ def add_copy(site, registry, recording, source, format, partitions):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize(("partitions", "batch_rows", "runs"), [(1, 7, 2), (4, 20_000, 2)])
 @pytest.mark.parametrize(
-    "format", [pytest.param(each, marks=[pytest.mark.long] * (each != "json")) for each in recordings.FORMATS]
+    ("format", "partitions", "batch_rows", "runs"),
+    [
+        ("json", 1, 7, 2),
+        pytest.param("json", 4, 20_000, 2, marks=[pytest.mark.long, pytest.mark.thorough]),
+        pytest.param("json-schema", 1, 7, 2, marks=[pytest.mark.long, pytest.mark.thorough]),
+        pytest.param("json-schema", 4, 20_000, 2, marks=pytest.mark.long),
+        pytest.param("avro", 1, 7, 2, marks=[pytest.mark.long, pytest.mark.thorough]),
+        pytest.param("avro", 4, 20_000, 2, marks=pytest.mark.long),
+    ],
 )
 def test_every_recording_gives_its_source_rows(site, format, partitions, batch_rows, runs):
     with Registry() as registry:

@@ -50,7 +50,11 @@ class _Row:
         self.fields = ("after" in outer and fields(outer["after"]["type"])) or {
             name: field for name, field in outer.items() if not name.startswith(ADDED)
         }
-        self.wires = {name: from_avro(field["type"], schema.named) for name, field in self.fields.items()}
+        source = avro_branch(outer["source"]["type"], schema.named) if "source" in outer else {}
+        self.wires = {
+            name: from_avro(field["type"], schema.named).sent_by(source)
+            for name, field in self.fields.items()
+        }
         aliases = {name: field["aliases"] for name, field in self.fields.items() if "aliases" in field}
         self.shape = Shape(table, tuple(self.fields), envelope.Schema(self.wires, aliases), delete=False)
 
