@@ -13,6 +13,7 @@ from pipeline.errors import Unavailable
 LAST_BLOCK = "toUInt64(splitByChar('_', _part)[3])"
 
 _CAP = "max_bytes_to_merge_at_max_space_in_pool"
+_NUMBERED = "enable_block_number_column = 1"
 _SMALLEST_CAP = 64 * 2**20
 _PARTS_PER_TABLE = 128
 
@@ -31,6 +32,11 @@ class Stored(NamedTuple):
     def ordered(self) -> bool:
         """Its inserts show in the order of their block numbers. On replicas they need not."""
         return self.engine == "ReplacingMergeTree"
+
+    @property
+    def numbered(self) -> bool:
+        """Its rows keep their block numbers when they are merged."""
+        return _NUMBERED in self.definition
 
 
 def sizes(server: Server, names: list[str] | None = None) -> dict[str, Size]:
@@ -63,28 +69,23 @@ def prepare(server: Server, name: str, stored: Stored, total_bytes: int, *, numb
     cap = _SMALLEST_CAP
     while cap * _PARTS_PER_TABLE < total_bytes:
         cap *= 4
-    wanted = [f"{_CAP} = {cap}", *(["enable_block_number_column = 1"] if numbered else [])]
+    wanted = [f"{_CAP} = {cap}", *([_NUMBERED] if numbered else [])]
     if not all(f"{setting}," in f"{stored.definition}," for setting in wanted):
         server.execute(
             f"ALTER TABLE {server.table(name)} {server.on_cluster} MODIFY SETTING {', '.join(wanted)}"
         )
 
 
-def mask(server: Server, name: str, condition: str) -> None:
-    """Hides rows at little cost. They stay on the disk until `remove_masked`."""
-    _mutate(server, name, f"DELETE FROM {server.table(name)} WHERE {condition}")
-
-
 def remove_masked(server: Server, name: str) -> None:
-    """Rewrites only the parts that have such rows."""
+    """Rewrites only the parts that have masked rows."""
     if server.query(
         f"SELECT 1 FROM system.parts WHERE active AND has_lightweight_delete AND {own(server, name)} LIMIT 1"
     ):
-        _mutate(server, name, f"ALTER TABLE {server.table(name)} APPLY DELETED MASK")
+        mutate(server, name, f"ALTER TABLE {server.table(name)} APPLY DELETED MASK")
 
 
 def remove(server: Server, name: str, condition: str) -> None:
-    _mutate(server, name, f"ALTER TABLE {server.table(name)} DELETE WHERE {condition}")
+    mutate(server, name, f"ALTER TABLE {server.table(name)} DELETE WHERE {condition}")
 
 
 def unfinished(server: Server, name: str) -> str:
@@ -93,7 +94,7 @@ def unfinished(server: Server, name: str) -> str:
     return f"SELECT latest_fail_error_code_name AS error FROM system.mutations WHERE {mine}"
 
 
-def _mutate(server: Server, name: str, statement: str) -> None:
+def mutate(server: Server, name: str, statement: str) -> None:
     """Polled, since a large table takes longer than any HTTP timeout."""
     server.execute(
         statement, mutations_sync=0, lightweight_deletes_sync=0, lightweight_delete_mode="alter_update"

@@ -9,6 +9,7 @@ from pipeline.clickhouse import (
     dead_letters,
     design,
     ledger,
+    masking,
     replaced_rows,
     tables,
     unknown_values,
@@ -82,6 +83,7 @@ def drop_generation(server: Server, layout: Layout) -> None:
     for name in tables.comments(server, server.cdc_database, tables.family(layout)):
         server.run_file("drop.sql", kind="TABLE", name=server.table(name))
         if name == layout.physical:
+            masking.drop_list(server, name)
             dead_letters.remove_all(server, layout)
 
 

@@ -311,7 +311,7 @@ def test_a_worker_keeps_a_table_settled_and_purges_it_also_while_it_is_halted(si
     columns = site.table(synced_at=True)["columns"]
     site.produce([event("c", customer(id, "trial")) for id in range(1, 9)])
     worker = site.start()
-    settled = "SELECT sum(total_rows) FROM system.tables WHERE database = '$db_cdc' AND name LIKE '%settled%'"
+    settled = "SELECT sum(total_rows) FROM system.tables WHERE database = '$db_cdc' AND name LIKE 'customers%settled%'"
     eventually(lambda: site.value(settled), 8)
     site.produce([event("u", customer(1, "gold"), lsn=10**9), event("d", customer(2), lsn=10**9 + 1)])
     eventually(site.statuses, {1: "gold"} | dict.fromkeys(range(3, 9), "trial"))

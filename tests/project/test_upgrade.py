@@ -68,7 +68,10 @@ def test_todays_code_carries_on_where_a_release_stopped(site, release):
         upgrade.result()
     assert views(site) == stored
     settled = "SELECT total_rows FROM system.tables WHERE database = '$db_cdc' AND engine = 'MergeTree'"
-    assert site.sql(f"{settled} AND name LIKE '%settled%'") == [{"total_rows": 2}] * 2
+    assert (
+        site.sql(f"{settled} AND name LIKE '%settled%' AND name NOT LIKE 'listed%'")
+        == [{"total_rows": 2}] * 2
+    )
     assert [(each["offset"], each["column"]) for each in site.json("dlq", "list")] == [(5, "cups")]
 
     # Each partition's new event comes after whatever would be read again.

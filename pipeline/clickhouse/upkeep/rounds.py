@@ -11,6 +11,7 @@ import uuid
 
 from pipeline.clickhouse import parts, views, watermarks
 from pipeline.clickhouse.failures import Stale
+from pipeline.clickhouse.masking import mask
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal
 from pipeline.clickhouse.upkeep.settled import Settled
@@ -132,10 +133,9 @@ def _empty(server: Server, claimed: Watermark) -> None:
 
 
 def _mask(settled: Settled, claimed: Watermark, queries: list[str]) -> None:
-    """Of the keys that these give. In a mutation, ClickHouse 25.8 fails on a UNION."""
-    fenced = (f"SELECT * FROM ({keys}) WHERE {watermarks.held(settled.server, claimed)}" for keys in queries)
-    among = (f"({settled.shown_key}) IN ({settled.shown_keys(keys)})" for keys in fenced)
-    parts.mask(settled.server, settled.name, " OR ".join(among))
+    """Of the stored keys that these give."""
+    keys, fence = settled.shown_keys(" UNION ALL ".join(queries)), watermarks.held(settled.server, claimed)
+    mask(settled.server, settled.name, settled.key_types, keys, fence)
 
 
 def _late_keys(settled: Settled, old: Watermark) -> str:

@@ -5,7 +5,7 @@ import re
 import uuid
 from functools import cached_property
 
-from pipeline.clickhouse import design, parts, tables, views, watermarks
+from pipeline.clickhouse import design, masking, parts, tables, views, watermarks
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
 from pipeline.rows.layout import Layout
@@ -41,6 +41,7 @@ def generation_of(name: str) -> str | None:
 def drop(server: Server, name: str) -> None:
     server.run_file("drop.sql", kind="VIEW", name=server.table(_rows_view(name)))
     server.run_file("drop.sql", kind="TABLE", name=server.table(name))
+    masking.drop_list(server, name)
 
 
 def _rows_view(name: str) -> str:
@@ -60,7 +61,7 @@ class Settled:
             column.physical: field for column, field in zip(layout.columns, self._fields, strict=False)
         }
         self._key_fields = [by_physical[physical] for physical in layout.key]
-        self.shown_key = identifiers(map(_name, self._key_fields))
+        self.key_types = {_name(field): field.type for field in self._key_fields}
         self.name = f"{layout.physical}__settled_{_digest(self._shape, self.shown(''))}__0"
         self.table = server.table(self.name)
         self.rows_view = server.table(_rows_view(self.name))
@@ -158,7 +159,7 @@ class Settled:
             ),
             settled=self.table,
             settled_names=identifiers(map(_name, self._fields)),
-            shown_key=self.shown_key,
+            shown_key=identifiers(self.key_types),
             recent_shown_keys=self.shown_keys(recent),
             unexpired=f"NOT {design.expired(layout)}",
             recent_shown=self.shown(recent_rows),

@@ -1,0 +1,50 @@
+"""Hides rows by a lightweight delete. They stay on the disk until `parts.remove_masked`."""
+
+import uuid
+
+from pipeline.clickhouse import parts
+from pipeline.clickhouse.failures import Stale
+from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.sql import identifiers
+
+MOST_KEYS = 2_000_000  # in the server's memory at once, for each part that it works on
+
+
+def mask(server: Server, name: str, types: dict[str, str], query: str, fence: str = "1") -> int:
+    """The rows whose columns, of these `types`, are among the query's. Returns how many it gave.
+
+    A mutation runs its subquery again for every part, and many at once. So the answer is stored first.
+    """
+    listed, run = server.table(_list(name)), uuid.uuid4().hex
+    columns = ", ".join(f"k{place}" for place in range(len(types)))
+    definitions = ", ".join(f"k{place} {kind}" for place, kind in enumerate(types.values()))
+    server.run_file("listed.sql", name=listed, columns=definitions)
+    own = f"FROM {listed} WHERE run = '{run}'"
+    try:
+        server.execute(
+            f"INSERT INTO {listed} ({columns}, run) SELECT *, '{run}' FROM ({query})",
+            optimize_aggregation_in_order=1,
+            max_threads=1,
+        )
+        count = int(server.value(f"SELECT count() {own}"))
+        slices = -(-count // MOST_KEYS)
+        for number in range(slices):
+            some = f"SELECT {columns} {own} AND sipHash64({columns}) % {slices} = {number} AND {fence}"
+            parts.mutate(
+                server, name, f"DELETE FROM {server.table(name)} WHERE ({identifiers(types)}) IN ({some})"
+            )
+        if server.value(f"SELECT count() {own}") != count:
+            raise Stale(f"Deleting rows of {name} took more than a day. Try again.")
+        return count
+    finally:
+        server.execute(f"ALTER TABLE {listed} DROP PARTITION '{run}'")
+
+
+def drop_list(server: Server, name: str) -> None:
+    """Once that table is dropped."""
+    if parts.described(server, _list(name)):
+        server.run_file("drop.sql", kind="TABLE", name=server.table(_list(name)))
+
+
+def _list(name: str) -> str:
+    return f"listed_{name}__0"
