@@ -40,7 +40,7 @@ _NARROW = {
 }
 _ORDERS = {"id": [], "updated_at": ["updated_at"]}
 _UPDATES_PER_TICK, _TICK = 100, 0.1
-_CPU_SECONDS, _ROUNDS = 45, 7
+_BASELINE_SECONDS, _UPKEEP_SECONDS, _ROUNDS = 20, 66, 5
 
 
 def race(shared: Rig, rows: int) -> Figures:
@@ -58,12 +58,13 @@ def race(shared: Rig, rows: int) -> Figures:
         figures: Figures = {"rows": rows}
         with repeated(_updates(rig, rows).__next__, _TICK):
             time.sleep(5)
-            without = _share_of_a_core(rig)
+            without = _share_of_a_core(rig, _BASELINE_SECONDS)
             for order, order_by in _ORDERS.items():
                 worker.stop()
                 worker = turn.start_worker({"customers": "updates"}, **_settings(rig, order_by))
                 _wait_until_settled(rig.server, order)
-                figures[order] = {"upkeep": _share_of_a_core(rig) - without} | _asked(rig, order, rows)
+                upkeep = _share_of_a_core(rig, _UPKEEP_SECONDS) - without
+                figures[order] = {"upkeep": upkeep} | _asked(rig, order, rows)
         return figures
 
 
@@ -128,7 +129,7 @@ def _wait_until_settled(server: Server, order: str) -> None:
     """Until the view reads a settled table in that order, and a round has followed its first fill."""
     rounds = (
         "SELECT count() FROM system.mutations WHERE is_done AND table IN (SELECT name FROM system.tables "
-        f"WHERE name LIKE '%settled%' AND startsWith(sorting_key, '{order}'))"
+        f"WHERE name LIKE '%settled%' AND position(sorting_key, '{order}') IN (1, 2))"
     )
     deadline = time.monotonic() + 600
     while not server.value(rounds):
@@ -137,10 +138,10 @@ def _wait_until_settled(server: Server, order: str) -> None:
         time.sleep(1)
 
 
-def _share_of_a_core(rig: Rig) -> float:
+def _share_of_a_core(rig: Rig, seconds: float) -> float:
     server, began = psutil.Process(rig.clickhouse.pid), time.monotonic()
     before = cpu_seconds(server)
-    time.sleep(_CPU_SECONDS)
+    time.sleep(seconds)
     return (cpu_seconds(server) - before) / (time.monotonic() - began)
 
 
