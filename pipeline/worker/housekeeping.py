@@ -19,7 +19,7 @@ from pipeline.worker.threads import Clock, Pool, Thread
 _LOOK_SECONDS = 3
 _LONGEST_SECONDS = 60
 _BACKLOG_ROWS, _BACKLOG_SECONDS = 50_000, 600  # while so many come between two looks, storing them goes first
-_REST = 11  # times as long as upkeep has worked, so that it takes under a tenth of the time
+_REST = 5  # times as long as a round took. Half of that is waiting, so upkeep takes under a tenth of a core
 
 Attempt = Callable[[str, Callable[[], Awaitable[None]]], Coroutine[Any, Any, None]]
 

@@ -3,5 +3,5 @@ CREATE TABLE IF NOT EXISTS $name ($columns)
 ENGINE = MergeTree PARTITION BY $partition_by ORDER BY ($order_by)
 SETTINGS
     $durable, min_rows_to_fsync_after_merge = 1, old_parts_lifetime = 60,
-    allow_nullable_key = 1, index_granularity = 4096
+    allow_nullable_key = 1, index_granularity = $granularity
 COMMENT $comment;

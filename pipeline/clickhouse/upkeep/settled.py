@@ -128,6 +128,8 @@ class Settled:
                 [*columns, *(f"INDEX {identifier(name)} {text}" for name, text in indexes.items())]
             ),
             "order_by": ", ".join(chosen + rest),
+            # In another order than the key's, the parts overlap, and a range costs a granule in each.
+            "granularity": "2048" if chosen else "4096",
             "partition_by": wanted.partition_by or "tuple()",
         }
 
