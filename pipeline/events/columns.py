@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, Self
 
+import pyarrow as pa
+
 from pipeline.events.changes import Change
+
+# The types of encoded values that Arrow holds unchanged.
+ENCODINGS = {str: pa.string(), bytes: pa.binary(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
 @dataclass
@@ -17,6 +22,7 @@ class Columns:
     microseconds: list[int] = field(default_factory=list)  # needed only for a table with history
     epochs: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
+    pieces: dict[str, list[pa.Array]] = field(default_factory=dict)  # of the fields that `values` lacks
 
     @classmethod
     def of(cls, changes: list[Change], fields: Iterable[str], *, timed: bool) -> Self:

@@ -11,12 +11,13 @@ from operator import itemgetter, not_
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import pyarrow as pa
 from confluent_kafka import Message
 from msgspec import Meta, Raw, Struct, defstruct
 from msgspec.structs import astuple
 
 from pipeline.events.changes import MAX_LSN, NEW_KEY_HEADER, UPSERTS
-from pipeline.events.columns import Columns
+from pipeline.events.columns import ENCODINGS, Columns
 from pipeline.events.envelope import Envelope, Expected, Schema, Source
 from pipeline.types.json_text import exact_number
 
@@ -67,10 +68,12 @@ class FastReader:
         timed: bool,
         expected: Expected = (),
         families: Mapping[str, str] | None = None,
+        encodings: Mapping[str, type] | None = None,
     ) -> None:
         """`key` is among `fields`. Only if `timed` does it read when each change was made.
 
         It takes only events of the `expected` source table. `families` has the stored fields' type families.
+        In a JSON upsert, a field of `encodings` must be NULL or of that type, and goes straight into Arrow.
         """
         self._max_bytes = max_bytes
         self._timed = timed
@@ -78,11 +81,13 @@ class FastReader:
         self._opening = schema.opening if schema else b""
         self._avro = schema.avro_reader(timed, expected) if schema and schema.avro_reader else None
         self._places = {field: place for place, field in enumerate(fields)}
+        self._encodings = {} if self._avro else encodings or {}
         if not self._avro:
-            self._json = _typed_json(fields, key, _source(timed, expected), families or {})
+            self._json = _typed_json(fields, key, _source(timed, expected), families or {}, self._encodings)
 
     def read(self, messages: Sequence[Message], wanted: Collection[str]) -> OrdinaryChanges:
         upserts, deletes = (Columns({field: [] for field in wanted}) for _ in range(2))
+        upserts.pieces = {field: upserts.values.pop(field) for field in self._encodings}
         tombstones: list[int] = []
         others: list[Message] = []
         try:
@@ -155,6 +160,8 @@ class FastReader:
             getter = self._getter(rows)
             for field, values in columns.values.items():
                 values += getter(field)
+            for field, pieces in columns.pieces.items():
+                pieces.append(pa.array(getter(field), ENCODINGS[self._encodings[field]]))
 
     def _getter(self, rows: list[Any]) -> Getter:
         if self._avro:
@@ -179,14 +186,20 @@ def _source(timed: bool, expected: Expected) -> type[Struct]:
 
 
 def _typed_json(
-    fields: Sequence[str], key: set[str], source: type[Struct], families: Mapping[str, str]
+    fields: Sequence[str],
+    key: set[str],
+    source: type[Struct],
+    families: Mapping[str, str],
+    encodings: Mapping[str, type],
 ) -> Callable[[bytes], Any]:
     """A decoder that refuses an envelope whose row has other fields. A row has them in the order given."""
     attributes = {field: f"c{number}" for number, field in enumerate(fields)}
     rename = {attribute: field for field, attribute in attributes.items()}
     strict: dict[str, Any] = {"rename": rename, "forbid_unknown_fields": True, "kw_only": True, "gc": False}
+    types: dict[str, Any] = {field: _FLOAT for field, family in families.items() if family == "float"}
+    types |= {field: encoding | None for field, encoding in encodings.items()}
     try:
-        columns: list[Any] = [(a, _FLOAT if families.get(f) == "float" else Any) for a, f in rename.items()]
+        columns: list[Any] = [(attribute, types.get(field, Any)) for attribute, field in rename.items()]
         after = defstruct("After", columns, **strict)
         before = defstruct("Before", [a if f in key else (a, Raw, None) for a, f in rename.items()], **strict)
     except ValueError:  # msgspec takes no name that JSON must escape

@@ -20,7 +20,8 @@ def split_path(path: str) -> list[str]:
     return steps
 
 
-def json_filter(functions: dict[str, Callable[[Any], Any]]) -> Callable[[str], str | None]:
+def json_filter(functions: dict[str, Callable[[Any], Any] | None]) -> Callable[[str], str | None]:
+    """A path with no function is kept as it is."""
     tree: dict[str, Any] = {}
     for path, function in functions.items():
         *parents, name = path.split(".")
@@ -63,13 +64,16 @@ def _filter(branch: Any) -> Callable[[Any], Any]:
 
     if callable(branch):
         return leaf
-    filters = {name: _filter(inner) for name, inner in branch.items()}
+    whole = {name for name, inner in branch.items() if inner is None}
+    filters = {name: _filter(inner) for name, inner in branch.items() if inner is not None}
 
     def node(value: Any) -> Any:
         if type(value) is dict:
             fields = {}
             for name, item in value.items():
-                if name in filters and (kept := filters[name](item)) is not _LEFT_OUT:
+                if name in whole:
+                    fields[name] = item
+                elif name in filters and (kept := filters[name](item)) is not _LEFT_OUT:
                     fields[name] = kept
             return fields
         if type(value) is list:

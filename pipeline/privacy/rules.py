@@ -331,10 +331,10 @@ class Custom(BaseRule):
         return function
 
 
-def _for_json(rule: BaseRule, pseudonym: Pseudonymizer) -> Function:
+def _for_json(rule: BaseRule, pseudonym: Pseudonymizer) -> Function | None:
     """Inside a document only the value says what its type is."""
     if isinstance(rule, Keep):
-        return lambda value: value
+        return None
     types = {str: "text", int: "bigint", Decimal: "numeric", bool: "boolean"}
     functions = {
         kind: rule.function(PgType(name), pseudonym)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.errors import Unusable
+from pipeline.events.columns import ENCODINGS
 from pipeline.privacy.applying import AppliedRule
 from pipeline.privacy.pseudonyms import DIGITS, KeyedHash, Pseudonymizer
 from pipeline.privacy.rules import BaseRule, Custom, Email, Hash, Keep
@@ -22,6 +23,7 @@ from pipeline.types.temporal import Calendar, is_infinite, nanosecond_text
 from pipeline.types.values import as_text, placeholders, reader
 from pipeline.types.wire import Modes, Wire, assumed
 
+_ENCODED_AS = {arrow: kind for kind, arrow in ENCODINGS.items()}
 _ASCII_SPACES = "".join(filter(str.isspace, map(chr, range(128))))
 
 
@@ -48,7 +50,9 @@ class ColumnPlan:
         self._wire = wire
         self._calendar = calendar
         self._type = arrow_type(column.output_type, key=key)
-        self._readers = columnar.readers(self.source, wire, calendar, key=key)
+        self.readers = (
+            columnar.readers(self.source, wire, calendar, key=key) if isinstance(rule, Keep) else {}
+        )
         self._applied = stored_by(rule, column, pseudonym, calendar, key=key)
         # An infinity is stored as an end of the calendar, so in a key an end can stand for only one of the two.
         self._ends = _ends(column, readable) if key else {}
@@ -57,6 +61,9 @@ class ColumnPlan:
         self._pseudonym = pseudonym
         self._placeholders = [] if key else placeholders(self.source, modes.placeholder)
         self._scalar_placeholders = {form for form in self._placeholders if type(form) in (str, bytes)}
+        self._placeholder_texts = pa.array(
+            [form for form in self._placeholders if type(form) is str], pa.string()
+        )
 
     def convert(
         self, values: list[Any], failures: dict[int, Unusable], unknown: dict[int, list[str]]
@@ -80,14 +87,16 @@ class ColumnPlan:
                 converted.append(None)
         return pa.array(converted, self._type)
 
+    def convert_encoded(self, encoded: pa.Array) -> pa.Array | None:
+        """What `convert` would give for these values of a type in `readers`, or None if any is odd."""
+        with suppress(Exception):  # whatever it was, `convert` will tell
+            if not self._lacks_a_value(encoded):
+                return self._kept(encoded)
+        return None
+
     def convert_printed(self, texts: pa.Array) -> pa.Array | None:
         """What `convert` would give for the values that Postgres printed as these, or None if any is odd."""
-        placeholders = pa.array([each for each in self._placeholders if type(each) is str], pa.string())
-        if (
-            self.source.array
-            or (self._key and texts.null_count)
-            or pc.any(pc.is_in(texts, placeholders)).as_py()
-        ):
+        if self.source.array or self._lacks_a_value(texts):
             return None
         with suppress(Exception):  # whatever it was, `convert` will tell
             if (typed := self._parsed(texts)) is None:
@@ -110,6 +119,15 @@ class ColumnPlan:
         if type(value) is not list:
             raise Unusable("wrong_type")
         return [self._element(element) for element in value]
+
+    def _lacks_a_value(self, values: pa.Array) -> bool:
+        if self._key:
+            return bool(values.null_count)
+        forms = self._placeholder_texts
+        return bool(len(forms) and values.type == forms.type and pc.is_in(values, forms).true_count)
+
+    def _kept(self, encoded: pa.Array) -> pa.Array:
+        return columnar.cast(self.readers[_ENCODED_AS[encoded.type]](encoded), self._type)
 
     def _has_placeholder(self, values: list[Any]) -> bool:
         try:
@@ -151,18 +169,15 @@ class ColumnPlan:
         if self.source.array or (self._key and NoneType in kinds) or isinstance(self._rule, Custom):
             return None
         nulls, kinds = NoneType in kinds, kinds - {NoneType}
-        family = self.source.family
-        is_read = family in ("text", "json") and kinds == {str}
-        if self._key and family == "float":
-            return None
+        is_read = self.source.family in ("text", "json") and kinds == {str}
         if self._rule.only_hashes():
             return self._pseudonyms(values, is_read, nulls)
         if not isinstance(self._rule, Keep):
             return pa.array(self._applied.each(values), self._type) if is_read else None
         if not kinds:
             return pa.nulls(len(values), self._type)
-        read = self._readers.get(kinds.pop())
-        return columnar.cast(read(values), self._type) if read and not kinds else None
+        kind = kinds.pop()
+        return self._kept(pa.array(values, ENCODINGS[kind])) if kind in self.readers and not kinds else None
 
     def _pseudonyms(self, values: list[Any], is_read: bool, nulls: bool) -> pa.Array | None:
         present = [value for value in values if value is not None] if nulls else values

@@ -1,4 +1,4 @@
-"""Reads a whole column of encoded values into Arrow, with no Python function called for each.
+"""Reads a whole column of encoded values in Arrow, with no Python object for each.
 
 A reader gives what `types/values.py` would. On anything odd it raises, and the values are read one at a time.
 """
@@ -7,21 +7,26 @@ from binascii import a2b_base64
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.rows.arrow import arrow_type
+from pipeline.rows.arrow import arrow_type, equally_long
 from pipeline.types.postgres import PgType
 from pipeline.types.temporal import Calendar
 from pipeline.types.wire import DECIMAL, Wire
 
-Reader = Callable[[list[Any]], pa.Array]
+Reader = Callable[[pa.Array], pa.Array]
 
 _UUID = pc.MatchSubstringOptions("^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _UNITS = {10**3: "us", 10**6: "ms"}  # by their nanoseconds
+# One to eight bytes.
+_BASE64_WORD = pc.MatchSubstringOptions(
+    "^(?:D{4}){0,2}D{2}(?:==|D=)$|^(?:D{4}){1,2}$".replace("D", "[A-Za-z0-9+/]")
+)
+_PADDING, _TO_TWELVE, _WORD = pc.TrimOptions("="), pc.PadOptions(12, "A"), pc.SliceOptions(0, 8)
+_THREE, _FOUR, _EIGHT = map(pa.scalar, (3, 4, 8))
 _WHOLE = pa.decimal128(38, 0)
 # The values that need no reading, by Postgres type.
 _NATIVE = {
@@ -38,23 +43,25 @@ def readers(source: PgType, wire: Wire, calendar: Calendar, *, key: bool) -> dic
     own, unit = arrow_type(source), _UNITS.get(wire.nanoseconds or 0)
     if source.array or source.name == "timestamp_ns" or wire.kind == "float":
         return {}
+    if key and source.family == "float":  # -0 must become 0
+        return {}
     if source.name in _NATIVE:
-        return {_NATIVE[source.name]: partial(pa.array, type=own)}
+        return {_NATIVE[source.name]: partial(cast, kind=own)}
     within = partial(within_calendar, calendar=calendar, key=key)
     match source.family:
         case "uuid":
-            return {str: lambda values: uuids(pa.array(values, own))}
+            return {str: uuids}
         case "date":
-            return {int: lambda values: within(pa.array(values, own))}
+            return {int: lambda values: within(values.cast(pa.int32()).view(own))}
         case "timestamp":
-            found: dict[type, Reader] = {str: lambda values: within(pa.array(values, pa.string()).cast(own))}
+            found: dict[type, Reader] = {str: lambda values: within(values.cast(own))}
             if unit:
-                found[int] = lambda values: within(cast(pa.array(values, pa.timestamp(unit, "UTC")), own))
+                found[int] = lambda values: within(cast(values.view(pa.timestamp(unit, "UTC")), own))
             return found
         case "time" if unit:
-            return {int: partial(_times_of_day, kind=pa.time64(unit) if unit == "us" else pa.time32(unit))}
+            return {int: partial(_times_of_day, unit=unit)}
         case "interval" if unit == "us":
-            return {int: partial(pa.array, type=own)}
+            return {int: partial(cast, kind=own)}
         case "numeric" if pa.types.is_decimal128(own) and source.scale >= 0:
             if wire.name == DECIMAL and wire.scale == own.scale:
                 return {str: partial(_base64_decimals, kind=own), bytes: partial(_decimals, kind=own)}
@@ -85,27 +92,41 @@ def within_calendar(moments: pa.Array, calendar: Calendar, *, key: bool) -> pa.A
     return moments
 
 
-def _times_of_day(values: list[Any], kind: pa.DataType) -> pa.Array:
-    times = pa.array(values, kind)
+def _times_of_day(values: pa.Array, unit: str) -> pa.Array:
+    times = values.view(pa.time64(unit)) if unit == "us" else values.cast(pa.int32()).view(pa.time32(unit))
     times.validate(full=True)  # that they lie within a day
     return cast(times, pa.time64("us")).cast(pa.string())
 
 
-def _base64_decimals(values: list[Any], kind: pa.DataType) -> pa.Array:
-    return _decimals([each and a2b_base64(each, strict_mode=True) for each in values], kind)
+def _base64_decimals(texts: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Filled up to one length with digits that stand for zeros, they are decoded in one call."""
+    _require(not pc.match_substring_regex(texts, options=_BASE64_WORD).false_count)
+    digits = pc.ascii_rtrim(texts, options=_PADDING)
+    filled = pc.ascii_rpad(digits.fill_null(""), options=_TO_TWELVE)
+    joined = a2b_base64(filled.buffers()[2][: 12 * len(filled)])
+    lengths = pc.divide(pc.multiply(pc.binary_length(digits), _THREE), _FOUR)
+    return _unscaled(equally_long(joined, 9).view(pa.binary()), lengths, kind)
 
 
-def _decimals(values: list[Any], kind: pa.DataType) -> pa.Array:
-    _require(max(map(len, filter(None, values))) <= _WHOLE.byte_width)
-    number = int.from_bytes  # an empty value stays as it is, and Arrow refuses it
-    units = pa.array([each and number(each, signed=True) for each in values], pa.int64())
+def _decimals(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    lengths = pc.binary_length(values)
+    shortest, longest = pc.min_max(lengths).values()
+    _require(shortest.as_py() > 0 and longest.as_py() <= 8)
+    return _unscaled(pc.binary_join_element_wise(values.fill_null(b""), bytes(8), b""), lengths, kind)
+
+
+def _unscaled(filled: pa.Array, lengths: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Each begins with a big-endian number of at most eight bytes. Shifted down, it keeps its sign."""
+    words = pc.binary_reverse(pc.binary_slice(filled, options=_WORD)).buffers()[2]
+    unused_bits = pc.multiply(pc.subtract(_EIGHT, lengths), _EIGHT)
+    units = pc.shift_right(pa.Array.from_buffers(pa.int64(), len(filled), [None, words]), unused_bits)
     decimals = units.cast(_WHOLE).view(kind)
     decimals.validate(full=True)  # that they have no more digits than the type
     return decimals
 
 
-def _printed_decimals(values: list[Any], kind: pa.DataType) -> pa.Array:
-    texts, fraction = pa.array(values, pa.string()), rf"(\.[0-9]{{1,{kind.scale}}})?" if kind.scale else ""
+def _printed_decimals(texts: pa.Array, kind: pa.DataType) -> pa.Array:
+    fraction = rf"(\.[0-9]{{1,{kind.scale}}})?" if kind.scale else ""
     fitting = pc.match_substring_regex(texts, rf"^-?[0-9]{{1,{kind.precision - kind.scale}}}{fraction}$")
     _require(not fitting.false_count)
     return texts.cast(kind)

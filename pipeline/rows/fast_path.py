@@ -19,11 +19,13 @@ from pipeline.rows.sources import expected_source
 
 
 class FastPath:
-    def __init__(self, plan: Plan, policy: Policy, slow_reader: ChangeReader) -> None:
-        """`plan` is for upserts, and the table is known to fit it."""
+    def __init__(
+        self, plan: Plan, policy: Policy, slow_reader: ChangeReader, encodings: dict[str, type] | None = None
+    ) -> None:
+        """`plan` is for upserts, and the table is known to fit it. `encodings` are from `Plan.encodings`."""
         shape = plan.shape
         key = tuple(shape.matched[name] for name in shape.table.key)
-        self.plan = plan
+        self.plan, self.encodings = plan, encodings
         self._deleting = Plan(Shape(shape.table, shape.fields, shape.schema, delete=True), policy)
         self._slow_reader = slow_reader
         self._layout = policy.layout
@@ -35,6 +37,7 @@ class FastPath:
             timed=policy.layout.history,
             expected=expected_source(policy.layout),
             families=plan.families,
+            encodings=encodings,
         )
 
     def read(self, messages: Sequence[Message]) -> OrdinaryChanges:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 
 import pyarrow as pa
@@ -87,13 +88,27 @@ class Plan:
         """The rows that it has made may be stored only once these are among the layout's `infinite_ends`."""
         return {end: infinite for plan in self.columns.values() for end, infinite in plan.new_ends.items()}
 
+    def encodings(self, changes: list[Change]) -> dict[str, type]:
+        """By field, the one type that these have there, if its column can be converted in Arrow."""
+        found = {}
+        for name, plan in self.columns.items():
+            source_field = self.shape.stored[name]
+            kinds = {type(change.row[source_field]) for change in changes} - {NoneType}
+            if len(kinds) == 1 and kinds <= plan.readers.keys():
+                found[source_field] = kinds.pop()
+        return found
+
     def rows(self, changes: list[Change], partition: int) -> tuple[pa.Table, Outcome]:
         return self.convert(
             Columns.of(changes, self.shape.needed, timed=self._policy.layout.history), partition
         )
 
     def convert(self, changes: Columns, partition: int) -> tuple[pa.Table, Outcome]:
-        return self._convert(changes.values, self._own_columns(changes, partition))
+        encoded = {source_field: pa.concat_arrays(each) for source_field, each in changes.pieces.items()}
+        values = LazyValues(lambda source_field: encoded[source_field].to_pylist())
+        values.update(changes.values)
+        arrays = self._own_columns(changes, partition) | self._at_once(encoded, ColumnPlan.convert_encoded)
+        return self._convert(values, arrays)
 
     def convert_loaded(
         self, printed: dict[str, pa.Array], values: Values, length: int, position: int, microseconds: int
@@ -103,11 +118,18 @@ class Plan:
         fixed |= {"_position": position, "_lsn": position, "_changed_at": microseconds}
         arrays = {name: repeated(n, OWN_FIELDS[name], length) for name, n in fixed.items()}
         arrays["_op"] = equally_long(b"r" * length, 1)
-        for name, plan in self.columns.items():
-            texts = printed.get(self.shape.stored[name])
-            if texts is not None and (array := plan.convert_printed(texts)) is not None:
-                arrays[plan.column.physical] = array
-        return self._convert(values, arrays)
+        return self._convert(values, arrays | self._at_once(printed, ColumnPlan.convert_printed))
+
+    def _at_once(
+        self, by_field: dict[str, pa.Array], convert: Callable[[ColumnPlan, pa.Array], pa.Array | None]
+    ) -> dict[str, pa.Array]:
+        """By physical column, those that have no odd value."""
+        return {
+            plan.column.physical: array
+            for name, plan in self.columns.items()
+            if (given := by_field.get(self.shape.stored[name])) is not None
+            and (array := convert(plan, given)) is not None
+        }
 
     def _convert(self, values: Values, arrays: dict[str, pa.Array]) -> tuple[pa.Table, Outcome]:
         """`arrays` has our own columns, and any others that are ready."""

@@ -145,14 +145,15 @@ class Transformer:
         return news
 
     def _expect(self, runs: dict[ShapeKey, list[Change]]) -> None:
-        """The next records most likely have the shape of the last upsert."""
+        """The next records most likely have the shape of the last upsert, and its types of values."""
         last = max((key for key in runs if not key[1]), key=lambda key: runs[key][-1].offset, default=None)
-        plan = last and self._plans.get(last)
         if not self._reader.wrapped or self._reader.unwrapped:
             self.fast_path = None
-        elif plan and not (self.fast_path and self.fast_path.plan is plan):
-            with suppress(NeedsSlowPath):
-                self.fast_path = FastPath(plan, self._policy, self._reader)
+        elif last and (plan := self._plans.get(last)):
+            fast, encodings = self.fast_path, plan.encodings(runs[last])
+            if not (fast and fast.plan is plan and fast.encodings == encodings):
+                with suppress(NeedsSlowPath):
+                    self.fast_path = FastPath(plan, self._policy, self._reader, encodings)
 
     def _runs(self, changes: list[Change], result: Result) -> dict[ShapeKey, list[Change]]:
         """Groups the changes by shape, and sets aside those that give no row."""

@@ -18,6 +18,7 @@ def in_base64(*numbers):
     return [base64.b64encode(each).decode() for each in unscaled(*numbers)]
 
 
+EVERY_LENGTH = [sign * (2**bits - less) for bits in range(63) for sign in (1, -1) for less in (0, 1)]
 STRINGS, MILLISECONDS = {"decimal.handling.mode": "string"}, {"time.precision.mode": "connect"}
 CASES = [  # the type, the connector's modes, ordinary values, odd ones
     (
@@ -27,7 +28,9 @@ CASES = [  # the type, the connector's modes, ordinary values, odd ones
         [*in_base64(100_000, -100_000, 2**63, 2**128), "", "AQ", "AQ==\n", "A Q==", "é", "AQ==AQ==", 1, 1.5],
     ),
     ("numeric(5,2)", {}, unscaled(0, -1, 99_999), [b"", *unscaled(100_000), b"\0" * 80_000, "AQ=="]),
-    ("numeric(38,10)", {}, in_base64(2**63 - 1, -(2**63)), in_base64(2**63, 10**38 - 1, 10**38)),
+    ("numeric(38,10)", {}, in_base64(2**63 - 1, 1 - 2**63), in_base64(2**63, 10**38 - 1, 10**38)),
+    ("numeric(20,0)", {}, in_base64(*EVERY_LENGTH), ["AR==", "AQ=", "A===", "AQ=A", "=AQA", "AAAAAAAAAAAB"]),
+    ("numeric(20,0)", {}, unscaled(*EVERY_LENGTH), [*unscaled(2**63), b"\0" * 8 + b"\1"]),
     ("money", {}, in_base64(-5, 2**63 - 1), in_base64(10**19)),
     (
         "numeric(5,2)",

@@ -218,3 +218,27 @@ def test_a_column_name_that_json_escapes_is_read_one_by_one():
     )
     assert not is_fast_path(table, records, records)
     assert table.transform(records)[1]['a"b'].to_pylist() == [2]
+
+
+WIDE = kept(id="bigint", small="smallint", at="timestamptz", price="numeric(5,2)", weight="double precision")
+USUAL = {"small": 1, "at": "2026-01-02T03:04:05.000006Z", "price": "ASs=", "weight": 0.5}
+
+
+@pytest.mark.parametrize("field", ["id", *USUAL])
+@pytest.mark.parametrize("odd", [None, True, 7, 2**15, 2**64, -0.0, 1.5, "", "7", "NaN", UNCHANGED, [1]])
+def test_a_value_of_another_type_or_range_comes_out_as_on_the_slow_path(field, odd):
+    records = [event("c", {"id": id} | USUAL) for id in range(4)]
+    records[2] = event("u", {"id": 2} | USUAL | {field: odd})
+    left_to_slow_path(Table(table_settings(WIDE)), records[:1], records)
+
+
+def test_the_fast_path_follows_values_that_change_their_type():
+    table = Table(table_settings(WIDE))
+    usual, other = (
+        [event("c", {"id": id} | USUAL | more) for id in range(3)] for more in ({}, {"price": 2.99})
+    )
+    table.transform(usual)
+    transformer = table.transformer()
+    for records in (usual, other):
+        transformer.transform(messages_of(records), PARTITION, Order([]))
+    assert not transformer.fast_path.read(messages_of(other)).others
