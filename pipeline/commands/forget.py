@@ -1,4 +1,5 @@
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -52,7 +53,8 @@ def command(
     from pipeline.clickhouse.migrations import migrate
     from pipeline.clickhouse.server import Server
     from pipeline.config.load import load_config
-    from pipeline.errors import BadUsage
+    from pipeline.config.watch import ConfigWatch
+    from pipeline.errors import BadUsage, Halt
     from pipeline.rows.suppression import Suppression
     from pipeline.tools.erasure import forget, log, request, transfer
     from pipeline.tools.erasure.receipt import as_lines, findings, receipt
@@ -66,8 +68,20 @@ def command(
         )
     if reason and (export_to or show_log):
         raise BadUsage("--reason goes with an erasure, and not with --export or --log.")
-    config = load_config(config_path)
+    watch, config = ConfigWatch(config_path), load_config(config_path)
     server = Server(config.clickhouse)
+
+    def under_latest_config(step: Callable[[], forget.Tally]) -> forget.Tally:
+        """A `sync` may change the config, and then the stored table, while this runs or waits for an answer."""
+        nonlocal config
+        while True:
+            try:
+                return step()
+            except Halt:
+                if not (latest := watch.changed()):
+                    raise
+                config = latest
+
     if show_log:
         erasures = log.read(server)
         click.echo(json.dumps(erasures) if as_json else "\n".join(log.as_lines(erasures)))
@@ -100,17 +114,19 @@ def command(
         )
         reason = log.checked_reason(reason, people)
         tables, subject, given = [table], partial(Search.add_people, table=table, people=people), None
-    found = forget.tally(forget.survey(server, config, tables, subject, given) if tables else [])
+    found = under_latest_config(
+        lambda: forget.tally(forget.survey(server, config, tables, subject, given) if tables else [])
+    )
     relations = None if exported else source_relations(config)
     related = [] if exported else untied(config, tables, relations)
-    describe = partial(receipt, config, untied=related, by_names=not exported and relations is None)
+    describe = partial(receipt, untied=related, by_names=not exported and relations is None)
     if exported:
         found.warnings |= transfer.strays(config, exported)
     elif table not in found.matched:
         found.warnings.add(f"No row of {table} matches. Check the spelling.")
     if not dry_run:
         if not yes:
-            shown = findings(describe(found, dry_run=True))
+            shown = findings(describe(config, found, dry_run=True))
             click.echo("\n".join(["Rows to erase:", *shown]), err=True)
             click.confirm("This cannot be undone. Go on?", abort=True, err=True)
         migrate(server)
@@ -120,8 +136,9 @@ def command(
             server, reason, table or "", found.removed, list(dict.fromkeys(e.table for e in related))
         )
         if tables and (not exported or exported.entries):
-            warnings, found = found.warnings, forget.erase(server, config, tables, subject)
+            warnings = found.warnings
+            found = under_latest_config(lambda: forget.erase(server, config, tables, subject))
             found.warnings |= warnings
         log.finish(server, begun, found.removed)
-    made = describe(found, reason=reason, dry_run=dry_run)
+    made = describe(config, found, reason=reason, dry_run=dry_run)
     click.echo(json.dumps(made) if as_json else "\n".join(as_lines(made)))

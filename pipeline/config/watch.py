@@ -20,6 +20,10 @@ class ConfigWatch:
         self._loaded, self._first = self._seen, False
         return load_config(self._path)
 
+    def changed(self) -> Config | None:
+        """The config, if the file has changed since this was made or last gave one."""
+        return None if self._stamp() == self._loaded else self.poll(force=True)
+
     def _stamp(self) -> tuple[int, ...]:
         """Of the file that any link leads to, as Kubernetes swaps a link to update a mount."""
         try:

@@ -2,8 +2,11 @@
 
 import uuid
 
+import click
 import pytest
+from click.testing import CliRunner
 
+from pipeline.commands import forget
 from pipeline.config.load import parse_config
 from pipeline.errors import BadUsage
 from pipeline.rows.suppression import Suppression
@@ -277,3 +280,18 @@ def test_arguments_are_grouped_by_the_key():
     for arguments in (["id=1"], ["updated_at=2026-01-01"], ["x@example.com"]):
         with pytest.raises(BadUsage, match="the key \\(id, status\\) or a hashed column"):
             from_arguments(composite, arguments)
+
+
+def test_a_config_that_changes_while_it_asks_is_taken_up(site, monkeypatch):
+    def sync_meanwhile(*_, **__):
+        columns["points"] = {"type": "integer", "rule": "keep"}
+        site.write_config().replace(file)
+        site.run()
+
+    columns = site.table()["columns"]
+    site.produce([event("c", customer(id)) for id in (1, 2)])
+    site.run()
+    file = site.write_config()
+    monkeypatch.setattr(click, "confirm", sync_meanwhile)
+    CliRunner().invoke(forget.command, ["customers", "id=1", "--config", str(file)], catch_exceptions=False)
+    assert site.rows(columns="id, points") == [{"id": 2, "points": None}]
