@@ -18,7 +18,9 @@ from pipeline.worker.threads import Clock, Pool, Thread
 
 _LOOK_SECONDS = 3
 _LONGEST_SECONDS = 60
-_BACKLOG_ROWS, _BACKLOG_SECONDS = 50_000, 600  # while so many come between two looks, storing them goes first
+# While so many wait in Kafka, or come between two looks, storing them goes first.
+_BACKLOG_ROWS, _BACKLOG_SECONDS = 50_000, 600
+_LAST_TRIES = 20
 _REST = 5  # times as long as a round took. Half of that is waiting, so upkeep takes under a tenth of a core
 
 Attempt = Callable[[str, Callable[[], Awaitable[None]]], Coroutine[Any, Any, None]]
@@ -37,6 +39,7 @@ class Housekeeping:
         self,
         connections: Callable[[], Connections],
         revisions: Callable[[], dict[str, int]],
+        lag: Callable[[str], int],
         attempt: Attempt,
         clock: Clock,
         spawn: Callable[[Coroutine[Any, Any, None]], None],
@@ -44,6 +47,7 @@ class Housekeeping:
         """`revisions` has the catalog's revision of each table that this worker looks after."""
         self._connections = connections
         self._revisions = revisions
+        self._lag = lag
         self._attempt = attempt
         self._clock = clock
         self._spawn = spawn
@@ -55,6 +59,7 @@ class Housekeeping:
         self._seen: dict[str, Seen] = {}
         self._failed_until: dict[str, float] = {}
         self._resting: set[str] = set()
+        self._finishing = False
 
     def start(self) -> None:
         self._show({})
@@ -63,6 +68,7 @@ class Housekeeping:
 
     async def finish(self) -> None:
         """What a worker that stops when idle would else never do."""
+        self._finishing = True
         with suppress(Unavailable, Halt):
             ages, seen = await self._purge_ages(), await self._look()
             for name in self._revisions():
@@ -71,9 +77,14 @@ class Housekeeping:
                         await self._purge(name)
                 if name in seen:
                     with suppress(Unavailable, Halt):
-                        await self._keeping.run(
-                            partial(keep_up, self._connections().server, name, at_once=True)
-                        )
+                        await self._last_round(name)
+
+    async def _last_round(self, name: str) -> None:
+        for _ in range(_LAST_TRIES):
+            with suppress(Stale):  # a purge that had begun is in the way
+                await self._keeping.run(partial(keep_up, self._connections().server, name, at_once=True))
+                return
+            await self._clock.wait(0.3, asyncio.Event())
 
     @property
     def _purge_seconds(self) -> float:
@@ -91,7 +102,7 @@ class Housekeeping:
             await self._attempt(chore, work)
             self._running.remove(chore)
 
-        if chore not in self._running:
+        if chore not in self._running and not self._finishing:
             self._running.add(chore)
             self._spawn(run())
 
@@ -144,7 +155,9 @@ class Housekeeping:
             if now < self._failed_until.get(name, now):
                 continue
             kept, at = self._kept.setdefault(name, (None, now))
-            backlog = name not in before or seen.rows - before[name].rows > _BACKLOG_ROWS
+            backlog = (
+                name not in before or max(seen.rows - before[name].rows, self._lag(name)) > _BACKLOG_ROWS
+            )
             if now - at > (_BACKLOG_SECONDS if backlog else _LONGEST_SECONDS) or not (
                 backlog or kept == seen
             ):

@@ -65,7 +65,7 @@ class Supervisor:
         }
         self._checks = itertools.count()
         self.housekeeping = Housekeeping(
-            lambda: self._connections, self._looked_after, self._attempt, clock, spawn
+            lambda: self._connections, self._looked_after, self._lag, self._attempt, clock, spawn
         )
 
     @property
@@ -134,6 +134,9 @@ class Supervisor:
             if each.name in (self.partitions or {})
             and (not self._known(each) or any(p.number == 0 for p in self.assignment.own(self._known(each))))
         }
+
+    def _lag(self, name: str) -> int:
+        return sum(each.lag for each in self._pipelines if each.name == name and each.task)
 
     async def _repeat(
         self,

@@ -130,6 +130,11 @@ class TablePipeline:
         return self._retry.trouble
 
     @property
+    def lag(self) -> int:
+        """Records that wait in Kafka, or are not stored yet."""
+        return sum(max(self.ends[partition] - at.offset, 0) for partition, at in self.checkpoints.items())
+
+    @property
     def caught_up(self) -> bool:
         """Each partition is halted, or stored up to where reading first reached its end."""
         stored = (

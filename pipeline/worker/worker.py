@@ -261,9 +261,7 @@ class Worker:
             for each in self.pipelines:
                 behind = {p: at for p, at in each.checkpoints.items() if each.ends[p] > at.offset}
                 oldest = min((at.changed_at for at in behind.values() if at.changed_at), default=0)
-                metrics.LAG_EVENTS.labels(each.name).set(
-                    sum(each.ends[p] - at.offset for p, at in behind.items())
-                )
+                metrics.LAG_EVENTS.labels(each.name).set(each.lag)
                 metrics.LAG_SECONDS.labels(each.name).set(
                     max(time.time() - oldest / 10**6, 0) if oldest else 0
                 )

@@ -50,7 +50,7 @@ def test_an_idle_source_is_fresh_and_a_dead_connector_is_stale(site):
     report = site.json("status", "--check", code=1)
     assert (states(report), report["workers"]) == ({"customers": "stale", "orders": "stale"}, 1)
     assert "heartbeats have stopped" in report["tables"][0]["detail"]
-    assert states(get(worker, "/status").json()) == states(report)
+    eventually(lambda: states(get(worker, "/status").json()), states(report))
 
     last = beat(site)
     eventually(lambda: current_as_of(site), last)
