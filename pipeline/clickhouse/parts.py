@@ -14,6 +14,9 @@ LAST_BLOCK = "toUInt64(splitByChar('_', _part)[3])"
 
 _CAP = "max_bytes_to_merge_at_max_space_in_pool"
 _NUMBERED = "enable_block_number_column = 1"
+_ORDERED = "ReplacingMergeTree"
+_FIRST_CAP = 4 * 2**30  # as in table.sql
+_MERGE_GROWTH = 1.25  # a cap limits a merge's sources, and its result may pack less well
 _SMALLEST_CAP = 64 * 2**20
 _PARTS_PER_TABLE = 128
 
@@ -31,7 +34,7 @@ class Stored(NamedTuple):
     @property
     def ordered(self) -> bool:
         """Its inserts show in the order of their block numbers. On replicas they need not."""
-        return self.engine == "ReplacingMergeTree"
+        return self.engine == _ORDERED
 
     @property
     def numbered(self) -> bool:
@@ -66,14 +69,31 @@ def own(server: Server, name: str, column: str = "table") -> str:
 
 def prepare(server: Server, name: str, stored: Stored, total_bytes: int, *, numbered: bool = False) -> None:
     """Deleting a row rewrites its part, so parts stay a small share of the table. `numbered` rows keep their block."""
-    cap = _SMALLEST_CAP
-    while cap * _PARTS_PER_TABLE < total_bytes:
-        cap *= 4
-    wanted = [f"{_CAP} = {cap}", *([_NUMBERED] if numbered else [])]
+    wanted = [f"{_CAP} = {_cap(total_bytes)}", *([_NUMBERED] if numbered else [])]
     if not all(f"{setting}," in f"{stored.definition}," for setting in wanted):
         server.execute(
             f"ALTER TABLE {server.table(name)} {server.on_cluster} MODIFY SETTING {', '.join(wanted)}"
         )
+
+
+def oversized(server: Server) -> dict[str, int]:
+    """By table, the bytes of a part that is larger than any merge of ours makes. ClickHouse never splits one."""
+    found = server.query(
+        "SELECT table, max(bytes_on_disk) AS largest, sum(bytes_on_disk) AS total FROM system.parts "
+        f"WHERE active AND database = {literal(server.cdc_database)} AND engine = '{_ORDERED}' GROUP BY table"
+    )
+    return {
+        row["table"]: row["largest"]
+        for row in found
+        if row["largest"] > _MERGE_GROWTH * max(_FIRST_CAP, _cap(row["total"]))
+    }
+
+
+def _cap(total_bytes: int) -> int:
+    cap = _SMALLEST_CAP
+    while cap * _PARTS_PER_TABLE < total_bytes:
+        cap *= 4
+    return cap
 
 
 def remove_masked(server: Server, name: str) -> None:

@@ -1,7 +1,7 @@
 """Makes deletes physical: merges away what markers and truncates only hide, and expires history."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from pipeline.clickhouse import (
     catalog,
@@ -10,6 +10,7 @@ from pipeline.clickhouse import (
     design,
     ledger,
     masking,
+    parts,
     replaced_rows,
     tables,
     unknown_values,
@@ -25,7 +26,7 @@ from pipeline.rows.origins import LATE, LOST, MOVED, WAITING
 
 log = logging.getLogger(__name__)
 
-PURGED, OVERDUE = "purged", "purge-overdue"
+PURGED, OVERDUE, COSTLY = "purged", "purge-overdue", "purge-costly"
 
 _PLACE = "(toUInt64(bitShiftRight(_version, 192)), _lsn)"
 
@@ -68,6 +69,23 @@ def overdue(server: Server, config: Config) -> list[conditions.Condition]:
         conditions.Condition(table, *conditions.WHOLE_TABLE, OVERDUE, False, cause, cure)
         for table, age in seconds_since_purge(server, config.tables).items()
         if age > hours * 3600
+    ]
+
+
+def costly(server: Server, layouts: Iterable[Layout]) -> list[conditions.Condition]:
+    """The first release's purge merged each table into one part, as OPTIMIZE FINAL does."""
+    largest = parts.oversized(server)
+    return [
+        conditions.Condition(
+            layout.table,
+            *conditions.WHOLE_TABLE,
+            COSTLY,
+            False,
+            f"It has a part of {largest[layout.physical] / 2**30:.1f} GiB, which a purge rewrites for one changed row.",
+            f"Run `brew-cdc rebuild {layout.table} --from-postgres` once.",
+        )
+        for layout in layouts
+        if layout.physical in largest
     ]
 
 

@@ -81,7 +81,8 @@ def _read_tables(server: Server, config: Config) -> Stored:
         stored[name].progress = progress.get(
             (name, ids.get(layout.physical, "").removeprefix(tables.OURS)), {}
         )
-    for condition in [*conditions.open_conditions(server), *purge.overdue(server, config)]:
+    of_purges = [*purge.overdue(server, config), *purge.costly(server, live.values())]
+    for condition in [*conditions.open_conditions(server), *of_purges]:
         of_live = condition.table in live and condition.topic == live[condition.table].physical
         if condition.table in stored and (of_live or condition.kind != conditions.SHARED_KEYS):
             stored[condition.table].conditions.append(condition)
