@@ -49,7 +49,7 @@ def main() -> None:
         "real": lambda rig: real_tables.race(rig, given.events, given.rounds, given.only, given.against),
         "trickle": lambda rig: trickle.many_tables(rig, given.tables, min(given.seconds, 30)),
         "large": lambda rig: [throughput.large_events(rig, count) for count in (300, 1500)],
-        "latency": lambda rig: steady.from_kafka(rig, given.seconds),
+        "latency": lambda rig: steady.from_kafka(rig, given.seconds, given.against),
         "source": lambda rig: steady.from_postgres(rig, 30),
         "idle": lambda rig: steady.idle(rig, 20),
         "queries": lambda rig: queries.race(rig, given.events * 5),

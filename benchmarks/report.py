@@ -93,6 +93,10 @@ def _targets(results: Results) -> Iterator[tuple[str, str, str, bool | None]]:
         if run := results.get(part):
             figure = f"p99 {run['p99']:.2f} s, median {run['p50']:.2f} s, over {run['seconds']:.0f} s"
             yield measure, f"p99 under {target} s", figure, run["p99"] < target
+            if other := run.get("against"):
+                figure = f"{run['p99'] / other['p99']:.2f}x; median {run['p50'] / other['p50']:.2f}x"
+                met = run["p99"] <= 1.1 * other["p99"]
+                yield f"{measure}, against {other['revision']}", "p99 at most 1.1x", figure, met
     if run := results.get("latency"):
         figure = (
             f"{run['parts_first_fifth']:.0f} in the first fifth, {run['parts_last_fifth']:.0f} in the last"

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import islice
+from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -18,6 +20,7 @@ from pipeline.source.connection import postgres_connection
 from stack.connect import Connect
 from stack.postgres import Postgres
 from stack.server import wait_for
+from tests.support.releases import unpack
 
 RATE = 5000
 _TICK = 0.01
@@ -74,13 +77,22 @@ def _among(turn: Turn, source: str, ids: list[int]) -> set[int]:
     return {row["id"] for row in rows}
 
 
-def from_kafka(rig: Rig, seconds: float) -> dict[str, float]:
+def from_kafka(rig: Rig, seconds: float, against: str = "") -> dict[str, Any]:
+    """With a git revision `against`, the same run of that revision follows."""
+    own: dict[str, Any] = _from_kafka(rig, seconds, "steady", None)
+    if against:
+        code = unpack(against, rig.folder / "steady-revision")
+        own["against"] = {"revision": against} | _from_kafka(rig, seconds, "steady-revision", code)
+    return own
+
+
+def _from_kafka(rig: Rig, seconds: float, topic: str, code: Path | None) -> dict[str, Any]:
     """Each tick sends inserts, updates and deletes; one insert of each is timed.
 
     A look-up in the default view scans the table, and 40 a second would take both cores. A view stores nothing,
     so the table behind it is polled. Now and then the view must at once return what was found there.
     """
-    rig.kafka.create_topic("steady", PARTITIONS)
+    rig.kafka.create_topic(topic, PARTITIONS)
     source, producer = Simulator(outbox=False), new_producer(rig.kafka.brokers, linger_ms=5)
     sent: dict[int, float] = {}
     parts: dict[int, int] = {}
@@ -92,13 +104,14 @@ def from_kafka(rig: Rig, seconds: float) -> dict[str, float]:
         nonlocal events
         changes = list(source.changes(int(RATE * _TICK) // 2 + 1))
         began = time.monotonic()
-        events += send(producer, "steady", (record for change in changes for record in source.apply(change)))
+        events += send(producer, topic, (record for change in changes for record in source.apply(change)))
         sent[next(change.id for change in changes if source.row(change.id))] = began
         producer.poll(0)
 
     with rig.turn() as turn:
-        turn.start_worker({"customers": "steady"})
-        send(producer, "steady", source.snapshot(100))
+        turn.code = code
+        turn.start_worker({"customers": topic})
+        send(producer, topic, source.snapshot(100))
         wait_until_serving(turn)
         began = time.monotonic()
 
