@@ -25,6 +25,7 @@ from tests.support.releases import unpack
 RATE = 5000
 _TICK = 0.01
 _VIEW_SECONDS = 10
+_WARM_UP_SECONDS = 5  # a new broker is slow, which would count against whoever runs first
 
 
 @contextmanager
@@ -124,7 +125,9 @@ def _from_kafka(rig: Rig, seconds: float, topic: str, code: Path | None) -> dict
                     wanted.append(ids)
 
         with repeated(tick, _TICK), ThreadPoolExecutor(1) as checking:
-            figures = delays(turn, f"{turn.name}_cdc.customers", sent, seconds, count_parts_and_ask_the_view)
+            table = f"{turn.name}_cdc.customers"
+            delays(turn, table, sent, _WARM_UP_SECONDS, lambda _: None)
+            figures = delays(turn, table, sent, seconds, count_parts_and_ask_the_view)
         if [check.result() for check in checks] != wanted:
             raise RuntimeError("The view lacked a row that its table had.")
         counts, fifth = list(parts.values()), max(len(parts) // 5, 1)
