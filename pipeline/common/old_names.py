@@ -63,6 +63,8 @@ class _Finder(MetaPathFinder):
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
+        if not name.startswith("pipeline."):  # it is asked for every import of the process
+            return None
         if old := max((old for old in MOVED if f"{name}.".startswith(f"{old}.")), key=len, default=None):
             new = importlib.import_module(MOVED[old] + name.removeprefix(old))
             # An old package stays a module of its own, or Python would look for its parts under the new name.
