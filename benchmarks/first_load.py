@@ -77,7 +77,9 @@ def _direct(rig: Rig, database: Database, rows: int) -> Loaded:
     with rig.turn() as turn, postgres_connection(database.dsn) as postgres:
         postgres.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput', true)", [turn.name])
         config = turn.write_config(
-            {"customers": f"{turn.name}.public.customers"}, postgres={"dsn": database.dsn}
+            {"customers": f"{turn.name}.public.customers"},
+            postgres={"dsn": database.dsn},
+            connect={"slot": turn.name},
         )
         watch = _Watch(rows)
         load = turn.start("-m", "pipeline", "rebuild", "customers", "--from-postgres", "--config", config)
