@@ -75,7 +75,7 @@ def _bare_copy(rig: Rig, database: Database, rows: int) -> Loaded:
 def _direct(rig: Rig, database: Database, rows: int) -> Loaded:
     """A slot stands in for the connector, which would have nothing to send."""
     with rig.turn() as turn, postgres_connection(database.dsn) as postgres:
-        postgres.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput', true)", [turn.name])
+        postgres.execute("SELECT pg_create_logical_replication_slot(%s, 'pgoutput')", [turn.name])
         config = turn.write_config(
             {"customers": f"{turn.name}.public.customers"},
             postgres={"dsn": database.dsn},
@@ -84,6 +84,7 @@ def _direct(rig: Rig, database: Database, rows: int) -> Loaded:
         watch = _Watch(rows)
         load = turn.start("-m", "pipeline", "rebuild", "customers", "--from-postgres", "--config", config)
         measured = watch.until(partial(_succeeded, load, rig, turn), load)
+        postgres.execute("SELECT pg_drop_replication_slot(%s)", [turn.name])
         _require_right(turn, rows)
     return measured
 
