@@ -15,7 +15,7 @@ from confluent_kafka import (
     KafkaException,
     TopicCollection,
 )
-from confluent_kafka.admin import AdminClient, ClusterMetadata  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, ClusterMetadata, MemberDescription  # type: ignore[attr-defined]
 
 from pipeline.config.settings import KafkaSettings
 from pipeline.errors import Fatal, Problem, Unavailable
@@ -25,6 +25,7 @@ from pipeline.kafka.client import denial, new_consumer, topic_partition
 
 TIMEOUT = 10
 
+_LONGEST_TIMEOUT = 3600  # that librdkafka takes
 _NO_TOPIC_ID = "A" * 22
 
 
@@ -102,15 +103,21 @@ class Cluster:
 
     def members(self) -> int:
         """How many workers are in the group."""
+        return len(self.described_members())
+
+    def described_members(self) -> list[MemberDescription]:
+        """librdkafka aborts if it finds the coordinator just after its own time limit, so the wait is ours."""
         with self.asking():
             (answer,) = self.admin.describe_consumer_groups(
-                [self.settings.group], request_timeout=TIMEOUT
+                [self.settings.group], request_timeout=_LONGEST_TIMEOUT
             ).values()
             try:
-                return len(answer.result().members)
+                return list(answer.result(TIMEOUT).members)
+            except TimeoutError:
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT)) from None
             except KafkaException as error:
                 if error.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
-                    return 0
+                    return []
                 raise
 
     def reset(self, offsets: Iterable[tuple[Partition, int]]) -> None:

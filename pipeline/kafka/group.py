@@ -118,10 +118,10 @@ class GroupMember:
 def refuse_shared_group(cluster: Cluster, database: str, topics: Collection[str]) -> None:
     """Members split a topic's partitions between them. With two databases, each would get only some of the rows."""
     group, members = cluster.settings.group, []
-    with suppress(Unavailable), cluster.asking() as consumer:  # not every broker describes groups
-        if topics and not is_embedded(consumer.list_topics(min(topics), timeout=TIMEOUT)):
-            (answer,) = cluster.admin.describe_consumer_groups([group], request_timeout=TIMEOUT).values()
-            members = answer.result().members
+    with suppress(Unavailable):  # not every broker describes groups
+        with cluster.asking() as consumer:
+            describes = topics and not is_embedded(consumer.list_topics(min(topics), timeout=TIMEOUT))
+        members = cluster.described_members() if describes else []
     for member in members:
         if member.client_id.startswith(_client_id("")) and member.client_id != _client_id(database):
             for each in member.assignment.topic_partitions:

@@ -175,7 +175,7 @@ class Supervisor:
         config, examined = connections.config, self._examined
         found = await thread.run(partial(connections.cluster.partitions, config.follows))
         by_table = {name: [p for p in found if table.reads(p.topic)] for name, table in config.tables.items()}
-        # Once for each topic, before joining: librdkafka can abort if the coordinator goes while it is described.
+        # Once for each topic, before joining.
         if new := [each for own in by_table.values() for each in own if each.topic not in examined]:
             await thread.run(partial(connections.cluster.commits, new))  # raises unless the coordinator is up
             topics = {each.topic for each in new}
