@@ -3,6 +3,7 @@
 import hashlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
@@ -106,15 +107,11 @@ class Cluster:
         return len(self.described_members())
 
     def described_members(self) -> list[MemberDescription]:
-        """librdkafka aborts if it finds the coordinator just after its own time limit, so the wait is ours."""
         with self.asking():
-            (answer,) = self.admin.describe_consumer_groups(
-                [self.settings.group], request_timeout=_LONGEST_TIMEOUT
-            ).values()
             try:
-                return list(answer.result(TIMEOUT).members)
-            except TimeoutError:
-                raise KafkaException(KafkaError(KafkaError._TIMED_OUT)) from None
+                return list(
+                    _ask_coordinator(self.admin.describe_consumer_groups, self.settings.group).members
+                )
             except KafkaException as error:
                 if error.args[0].code() == KafkaError.GROUP_ID_NOT_FOUND:
                     return []
@@ -126,8 +123,8 @@ class Cluster:
             self.settings.group, [topic_partition(*each) for each in offsets]
         )
         with self.asking():
-            (answer,) = self.admin.alter_consumer_group_offsets([request], request_timeout=TIMEOUT).values()
-            if failed := next((each.error for each in answer.result().topic_partitions if each.error), None):
+            answer = _ask_coordinator(self.admin.alter_consumer_group_offsets, request)
+            if failed := next((each.error for each in answer.topic_partitions if each.error), None):
                 raise KafkaException(failed)
 
     def close(self) -> None:
@@ -183,3 +180,12 @@ class Cluster:
             else found
             for name, found in ids.items()
         }
+
+
+def _ask_coordinator(ask: Callable[..., dict[str, Future[Any]]], request: object) -> Any:
+    """librdkafka aborts if it finds a group's coordinator just after its own time limit, so the wait is ours."""
+    (answer,) = ask([request], request_timeout=_LONGEST_TIMEOUT).values()
+    try:
+        return answer.result(TIMEOUT)
+    except TimeoutError:
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT)) from None
