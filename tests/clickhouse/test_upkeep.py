@@ -175,7 +175,8 @@ def test_the_view_is_right_between_any_two_statements_of_rounds_that_are_killed_
     assert orders.on_disk() == {row["note"] for row in site.rows("orders", "note")}
 
 
-def test_a_reader_that_stalls_between_its_tables_sees_one_moment(site):
+@pytest.mark.parametrize("shared_snapshot", [0, 1])  # 25.8 has it off
+def test_a_reader_that_stalls_between_its_tables_sees_one_moment(site, shared_snapshot):
     """Each insert moves a row to another key, and keeps the sum."""
     orders = Orders(site, **DESIGN)
     orders.change(dict.fromkeys(range(100), (5, "")))
@@ -199,9 +200,10 @@ def test_a_reader_that_stalls_between_its_tables_sees_one_moment(site):
         thread.start()
     try:
         totals = "SELECT count() AS rows, uniqExact(id) AS keys, sum(day) AS days FROM $db.orders"
+        stalls = "merge_tree_storage_snapshot_sleep_ms = 40, enable_shared_storage_snapshot_in_query"
         seen = []
         while len(seen) < 3 or (len(rounds) < 4 and threads[1].is_alive()):
-            seen += site.sql(f"{totals} SETTINGS merge_tree_storage_snapshot_sleep_ms = 40")
+            seen += site.sql(f"{totals} SETTINGS {stalls} = {shared_snapshot}")
     finally:
         done.set()
         for thread in threads:
