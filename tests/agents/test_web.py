@@ -143,10 +143,14 @@ def test_routes_answer_through_an_outage_and_show_no_secret(tmp_path, kafka):
         def troubles():
             return " ".join(get(worker, "/status").json()["troubles"])
 
+        def lag():
+            return by_name(get(worker, "/status").json())["customers"]["lag_events"]
+
         eventually(lambda: "ClickHouse at" in get(worker, "/ready").data.decode(), True)
         assert (probes(), states(get(worker, "/status").json())) == ((200, 503, 0), {"customers": "unknown"})
         clickhouse.start()
         eventually(lambda: get(worker, "/status").json()["summary"], "customers is fresh")
+        eventually(lag, 0)  # the ledger is read before freshness, and may be a batch older
         eventually(probes, (200, 200, 1))
         for route in ("/graph", "/graph/", "/router", "/router/", "/table", "/table/", "/assignment/"):
             assert get(worker, route).status == 404
@@ -158,7 +162,7 @@ def test_routes_answer_through_an_outage_and_show_no_secret(tmp_path, kafka):
         assert get(worker, "/health").status == 200
         clickhouse.kill()
         eventually(lambda: states(get(worker, "/status").json()), {"customers": "retrying"})
-        assert by_name(get(worker, "/status").json())["customers"]["lag_events"] == 2
+        assert lag() == 2
         assert probes() == (200, 503, 0)
 
         (tmp_path / "stuck").touch()
