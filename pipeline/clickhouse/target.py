@@ -62,6 +62,7 @@ class Target:
     suppressed_tables: tuple[str, ...]  # those whose forgotten rows bear on this one
     suppressed: int  # how many entries they have
     config: Config
+    had_dead_letters: bool = True  # when it was opened, as far as is known
 
     @property
     def layout(self) -> Layout:
@@ -100,6 +101,8 @@ class Target:
     @cached_property
     def dead_offsets(self) -> pa.Table:
         """The `_partition` and `_offset` of the dead letters. Only a table opened later can read newer ones again."""
+        if not self.had_dead_letters:
+            return pa.table({})
         return self.server.query_arrow(
             f"SELECT `partition` AS _partition, toUInt64(`offset`) AS _offset {self._dead_letters()}"
         )

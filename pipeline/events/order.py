@@ -52,6 +52,12 @@ class Order:
     snapshot_repeated: bool = False
     # The record key of the last record read, if that deleted its row; else b"". None until one has been read.
     last_deleted: bytes | None = None
+    # Says that to a worker which begins here. None begins inside a batch, so a later record outdates it.
+    delete_mark: Mark | None = None
+
+    @property
+    def marks_to_store(self) -> list[Mark]:
+        return [*self.new_marks, *filter(None, [self.delete_mark])]
 
     def copy(self) -> "Order":
         return Order(

@@ -37,7 +37,7 @@ def note_last(last: Message, deletes: Container[int], order: Order) -> None:
     deleted = offset in deletes or last.value() is None
     order.last_deleted = (deleted and last.key()) or b""
     if order.last_deleted and last.value():
-        order.new_marks.append(_after_tombstone(offset + 1, order))
+        order.delete_mark = _after_tombstone(offset + 1, order)
 
 
 def _after_tombstone(offset: int, order: Order) -> Mark:

@@ -5,10 +5,11 @@ import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from confluent_kafka import Consumer, KafkaError, Message
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message
 
 from pipeline.common.retry import Retry
 from pipeline.config.settings import KafkaSettings
@@ -41,6 +42,7 @@ _LONG_FETCHES = {
 _SHORT_FETCHES = {"fetch.max.bytes": 2**13, "message.max.bytes": 2**13}
 _LONGEST_SHORT_SECONDS = 30
 _LOOK_BACK = 3  # offsets, since the last two may be the markers of transactions
+_LISTING_SECONDS = 0.25
 
 
 class Run(NamedTuple):
@@ -86,6 +88,7 @@ class Reader:
         self._looking_back -= offsets.keys()
         self._looking_back |= {partition for partition in offsets if self._leader_epochs[partition] >= 0}
         self._assign(offsets)
+        self._find_leaders({partition.topic for partition in offsets})
 
     def stop(self, partitions: Iterable[Partition]) -> None:
         """What was fetched ahead for them is dropped."""
@@ -118,6 +121,7 @@ class Reader:
     def _connect(self, fetches: dict[str, int]) -> Consumer:
         self._record_size = _MOST_BYTES  # as lately seen
         self._refuses_large_batches, self._refused = fetches is _LONG_FETCHES, False
+        self._listed: set[str] = set()
         own = {"enable.auto.offset.store": False, "error_cb": self._note}
         return new_consumer(self._settings, **_EAGER | fetches | self._settings.options | own)
 
@@ -128,6 +132,13 @@ class Reader:
         }
         if starts:
             self._consumer.incremental_assign([topic_partition(*each) for each in starts.items()])
+
+    def _find_leaders(self, topics: set[str]) -> None:
+        """By itself, librdkafka asks for a new topic's only once a second."""
+        if not topics <= self._listed:
+            self._listed |= topics
+            with suppress(KafkaException):
+                self._listed.update(self._consumer.list_topics(timeout=_LISTING_SECONDS).topics)
 
     def _note(self, error: KafkaError) -> None:
         self._refused |= self._refuses_large_batches and "receive.message.max.bytes" in error.str()

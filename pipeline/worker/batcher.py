@@ -15,7 +15,6 @@ from pipeline.worker.threads import Clock
 # Fewer are not worth a turn of the agent. A turn is paid for each column, so a wide table's should have more.
 CHUNK_BYTES, _CHUNK_RECORDS = 2 * 2**20, 1500
 _LARGE_CHUNK_BYTES = 5 * 2**20
-CHUNKS_IN_FLIGHT = 2  # the next is read while one is anonymized
 _BACKLOG_OFFSETS = 5000
 _BACKLOG_PATIENCE = 10  # times batch.seconds
 
@@ -70,10 +69,6 @@ class Batcher:
         return self._chunk.size + sum(each.size for each in self._sent) + self._size + (self._storing or 0)
 
     @property
-    def chunks_in_flight(self) -> int:
-        return len(self._sent)
-
-    @property
     def busy(self) -> bool:
         """The agent or a store has yet to finish."""
         return bool(self._sent) or self._storing is not None
@@ -85,7 +80,7 @@ class Batcher:
     @property
     def blocked(self) -> bool:
         """It can take no more records until the agent or a store has finished."""
-        return len(self._sent) >= CHUNKS_IN_FLIGHT or self._is_full()
+        return bool(self._sent) or self._is_full()
 
     def add(self, run: Run) -> None:
         # An end beyond the last record passes a transaction's marker, which the ledger must cover too.

@@ -5,16 +5,16 @@ put back at the same offsets later, so that the others do not wait for it.
 """
 
 import asyncio
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
 
 from pipeline.config.settings import BatchSettings
 from pipeline.events.partition import Partition
 from pipeline.kafka.reader import Run
-from pipeline.worker.batcher import CHUNKS_IN_FLIGHT, Batcher, Chunk
+from pipeline.worker.batcher import Batcher, Chunk
 from pipeline.worker.table_pipeline import TablePipeline
-from pipeline.worker.threads import Clock, Runner
+from pipeline.worker.threads import Answer, Clock, Runner
 
 BATCHES_IN_MEMORY = 4  # of full size, for all tables together
 STORES_AT_ONCE = 4
@@ -42,16 +42,12 @@ class _Fetching(NamedTuple):
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        records: Records,
-        thread: Runner,
-        clock: Clock,
-    ) -> None:
-        """Only `thread` uses `records`."""
+    def __init__(self, records: Records, runner: Runner, clock: Clock) -> None:
+        """Only `runner` uses `records`, in one job at a time."""
         self.room_made = asyncio.Event()  # set it when a pipeline has finished some work
         self._records = records
-        self._thread = thread
+        self._runner = runner
+        self._in_use = asyncio.Lock()
         self._limits = BatchSettings()
         self._clock = clock
         self._fetching: dict[TablePipeline, _Fetching] = {}
@@ -76,9 +72,13 @@ class Dispatcher:
 
     async def note_ends(self) -> None:
         owners = self._owners.copy()
-        ends = await self._thread.run(lambda: [self._records.known_end(each) for each in owners])
+        ends = await self._use_records(lambda: [self._records.known_end(each) for each in owners])
         for (partition, pipeline), end in zip(owners.items(), ends, strict=True):
             pipeline.note_end(partition, end)
+
+    async def _use_records(self, job: Callable[[], Answer]) -> Answer:
+        async with self._in_use:
+            return await self._runner.run(job)
 
     def _active(self) -> list[TablePipeline]:
         """Of hundreds of tables, most have nothing to do in any one turn."""
@@ -115,8 +115,8 @@ class Dispatcher:
             epochs = {
                 partition: owner.batcher.leader_epochs[partition] for partition, owner in started.items()
             }
-            await self._thread.run(lambda: self._records.stop(stopped))
-            await self._thread.run(lambda: self._records.start(offsets, epochs))
+            await self._use_records(lambda: self._records.stop(stopped))
+            await self._use_records(lambda: self._records.start(offsets, epochs))
 
     def _is_held_up(self, pipeline: TablePipeline) -> bool:
         if pipeline.batcher.drained or not pipeline.batcher.blocked:
@@ -126,9 +126,7 @@ class Dispatcher:
         return now - self._blocked_since.setdefault(pipeline, now) > PAUSE_SECONDS or pipeline.slow
 
     def _is_ahead(self, active: list[TablePipeline]) -> bool:
-        fetched = [pipeline for pipeline in active if self._fetching[pipeline].partitions]
-        in_flight = sum(pipeline.batcher.chunks_in_flight for pipeline in fetched)
-        return in_flight >= CHUNKS_IN_FLIGHT or any(pipeline.batcher.blocked for pipeline in fetched)
+        return any(pipeline.batcher.blocked and self._fetching[pipeline].partitions for pipeline in active)
 
     def _is_crowded(self, active: list[TablePipeline]) -> bool:
         """A slow table's bytes count half. So each that turns slow leaves the others half of the room it had."""
@@ -141,7 +139,7 @@ class Dispatcher:
         idle = all(pipeline.is_open and pipeline.batcher.drained for pipeline in self._fetching)
         # A read cannot be cut short, so only a worker that has been idle for a while waits long.
         self._seconds = min(2 * self._seconds, _IDLE_SECONDS) if idle else _BUSY_SECONDS
-        runs = await self._thread.run(partial(self._records.read, self._seconds))
+        runs = await self._use_records(partial(self._records.read, self._seconds))
         self._trickling = bool(runs) and runs[-1].at_end and sum(len(run.messages) for run in runs) < _TRICKLE
         for run in runs:
             pipeline = self._owners[run.partition]

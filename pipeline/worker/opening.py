@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pipeline.clickhouse import conditions, dead_letters, ledger, renamed
 from pipeline.clickhouse.conditions import WHOLE_TABLE, Condition
@@ -87,11 +87,11 @@ def open_task(
     config, server, layout = connections.config, target.server, target.layout
     inventory = inventory or Inventory(server, [layout.table], config.kafka.group)
     progress = inventory.progress(layout.table, target.id)
-    resumes = {}
+    retained, resumes = connections.cluster.retained(partitions), {}
     for each in partitions:
         _refuse_added_partitions(target, each)
-        retained, beginning = connections.cluster.offsets(each), layout.starts.get(each.in_catalog, 0)
-        resumes[each] = resume(retained, commits.get(each), progress.get(each.by_id), beginning)
+        beginning = layout.starts.get(each.in_catalog, 0)
+        resumes[each] = resume(retained[each], commits.get(each), progress.get(each.by_id), beginning)
     stored_halts = inventory.open_conditions(layout.table)
     holes = {
         p.by_name: _hole(layout.table, p, r, progress.get(p.by_id), stored_halts) for p, r in resumes.items()
@@ -111,6 +111,7 @@ def open_task(
         for known in [progress.get(each.by_id)]
     }
     budget = _budget(connections, target, offsets, inventory)
+    target = replace(target, had_dead_letters=bool(budget.count))
     builder = BatchBuilder(new_transformer(connections, target), budget, offsets, orders)
     return Opened(
         TableTask(target, book, builder, BatchLog(layout.table, config.tables[layout.table])),

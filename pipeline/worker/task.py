@@ -57,7 +57,7 @@ class TableTask:
         began, written, rows = time.monotonic(), None, []
         if results:
             ledger.add_marks(
-                server, layout.table, ((p, m) for p in results for m in results[p].order.new_marks)
+                server, layout.table, ((p, m) for p in results for m in results[p].order.marks_to_store)
             )
             dead_letters.add(server, batch.dead)
             vouched = freshness.note_batch(server, layout, results, checkpoints)

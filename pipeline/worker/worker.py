@@ -68,7 +68,8 @@ class Worker:
         )
         self.pipelines = [TablePipeline(name, config, pools, clock, self._note) for name in config.tables]
         reader = Reader(config.kafka, config.batch.rows)
-        self._dispatcher = Dispatcher(reader, Thread("read"), clock)
+        # On the thread that anonymizes them, records are made, parsed and freed in one core's cache.
+        self._dispatcher = Dispatcher(reader, pools.anonymize, clock)
         self._member, self._group_thread = (
             GroupMember(config.kafka, config.clickhouse.database),
             Thread("group"),

@@ -17,7 +17,7 @@ def change(op, id, lsn):
 
 def reopened(result, stored):
     """What a new worker knows, from the ledger and the marks, once the offset `stored` is in the ledger."""
-    marks = sorted(result.order.new_marks, key=attrgetter("offset"), reverse=True)
+    marks = sorted(result.order.marks_to_store, key=attrgetter("offset"), reverse=True)
     return Order(marks, furthest=(stored, result.order.epoch, result.order.high))
 
 
