@@ -1,13 +1,34 @@
-"""Ends a table's history, once the config has turned it off."""
+"""Ends a table's history: what is older than `history_days`, or all of it once the config has turned it off."""
 
 import logging
 from collections.abc import Container
 
-from pipeline.clickhouse import tables, views
+from pipeline.clickhouse import masking, parts, tables, views
 from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.splitting import split_oversized
+from pipeline.clickhouse.sql import identifiers
 from pipeline.rows.layout import Layout
 
 log = logging.getLogger(__name__)
+
+_CHANGE = {"_epoch": "UInt64", "_lsn": "UInt64", "_op": "String"}  # beside the key
+
+
+def expire_history(server: Server, layout: Layout, days: int) -> None:
+    name, types = layout.physical + tables.HISTORY, layout.clickhouse_types()
+    identity = {column: types[column] for column in layout.key} | _CHANGE
+    change = identifiers(identity)
+    oldest = f"toDateTime64({server.value('SELECT toUnixTimestamp(now())') - days * 86400}, 6)"
+    if by_part := parts.keep_small(server, name):
+        split_oversized(server, layout, tables.HISTORY)
+    # Deletes go last. A mutation takes the parts one by one, and a row whose delete is gone looks live.
+    for expired in (f"_to < {oldest}", f"_deleted AND _from < {oldest}"):
+        ended = f"SELECT {change} FROM ({views.history_rows(server, layout)}) WHERE {expired}"
+        if by_part:
+            masking.mask(server, name, identity, ended)
+        else:
+            parts.remove_any(server, name, f"({change}) IN ({ended})")
+    parts.remove_masked(server, name)
 
 
 def drop_history(server: Server, layout: Layout, configured: Container[str]) -> None:
@@ -19,4 +40,5 @@ def drop_history(server: Server, layout: Layout, configured: Container[str]) -> 
                 server.run_file("drop.sql", kind="VIEW", name=server.view(name))
     for name in tables.comments(server, server.cdc_database, [layout.physical + tables.HISTORY]):
         server.run_file("drop.sql", kind="TABLE", name=server.table(name))
+        masking.drop_list(server, name)
         log.warning("%s: its history is dropped, since history = false", layout.table)

@@ -3,12 +3,15 @@
 Each insert has the next block number. A part's name tells the first and the last block that it was merged from.
 """
 
+import logging
 import time
 from typing import NamedTuple
 
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal, literals
-from pipeline.errors import Unavailable
+from pipeline.errors import Fatal, Unavailable
+
+log = logging.getLogger(__name__)
 
 LAST_BLOCK = "toUInt64(splitByChar('_', _part)[3])"
 
@@ -25,6 +28,14 @@ class Size(NamedTuple):
     rows: int = 0  # also those that are replaced or deleted
     bytes: int = 0
     block: int = 0
+
+
+class Part(NamedTuple):
+    name: str
+    rows: int
+    bytes: int
+    unpacked_bytes: int
+    block: int  # its last
 
 
 class Stored(NamedTuple):
@@ -76,17 +87,32 @@ def prepare(server: Server, name: str, stored: Stored, total_bytes: int, *, numb
         )
 
 
-def oversized(server: Server) -> dict[str, int]:
-    """By table, the bytes of a part that is larger than any merge of ours makes. ClickHouse never splits one."""
-    found = server.query(
-        "SELECT table, max(bytes_on_disk) AS largest, sum(bytes_on_disk) AS total FROM system.parts "
-        f"WHERE active AND database = {literal(server.cdc_database)} AND engine = '{_ORDERED}' GROUP BY table"
-    )
-    return {
-        row["table"]: row["largest"]
-        for row in found
-        if row["largest"] > _MERGE_GROWTH * max(_FIRST_CAP, _cap(row["total"]))
-    }
+def keep_small(server: Server, name: str, *, numbered: bool = False) -> bool:
+    """Says whether it can be purged part by part. A small table is not worth it, and replicas do not allow it."""
+    whole, stored = size(server, name), described(server, name)
+    if not stored or not stored.ordered or whole.rows < server.settings.settle_rows:
+        return False
+    try:
+        prepare(server, name, stored, whole.bytes, numbered=numbered)
+    except Fatal as refusal:
+        log.warning("%s: its purge may rewrite the whole table. %s", name, refusal)
+        return False
+    return True
+
+
+def oversized(server: Server) -> dict[str, list[Part]]:
+    """By table, the parts that are larger than any merge of ours makes."""
+    large: dict[str, list[Part]] = {}
+    for row in server.query(
+        "SELECT * FROM (SELECT table, name, rows, bytes_on_disk AS bytes, data_uncompressed_bytes AS unpacked_bytes, "
+        "max_block_number AS block, sum(bytes) OVER (PARTITION BY table) AS total FROM system.parts "
+        f"WHERE active AND database = {literal(server.cdc_database)} AND engine = '{_ORDERED}') "
+        f"WHERE bytes > {_MERGE_GROWTH * _FIRST_CAP}"
+    ):
+        table, total = row.pop("table"), row.pop("total")
+        if row["bytes"] > _MERGE_GROWTH * _cap(total):
+            large.setdefault(table, []).append(Part(**row))
+    return large
 
 
 def _cap(total_bytes: int) -> int:
@@ -106,6 +132,16 @@ def remove_masked(server: Server, name: str) -> None:
 
 def remove(server: Server, name: str, condition: str) -> None:
     mutate(server, name, f"ALTER TABLE {server.table(name)} DELETE WHERE {condition}")
+
+
+def has_row(server: Server, name: str, condition: str) -> bool:
+    return bool(server.query(f"SELECT 1 FROM {server.table(name)} WHERE {condition} LIMIT 1"))
+
+
+def remove_any(server: Server, name: str, condition: str) -> None:
+    """A mutation rewrites parts even where it finds nothing, so look first. It waits for every replica."""
+    if has_row(server, name, condition):
+        server.execute(f"ALTER TABLE {server.table(name)} DELETE WHERE {condition}")
 
 
 def unfinished(server: Server, name: str) -> str:

@@ -16,6 +16,7 @@ from pipeline.clickhouse import (
     unknown_values,
     views,
 )
+from pipeline.clickhouse.history import expire_history
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal, literals
 from pipeline.clickhouse.upkeep import settled
@@ -74,18 +75,23 @@ def overdue(server: Server, config: Config) -> list[conditions.Condition]:
 
 def costly(server: Server, layouts: Iterable[Layout]) -> list[conditions.Condition]:
     """The first release's purge merged each table into one part, as OPTIMIZE FINAL does."""
-    largest = parts.oversized(server)
+    large = parts.oversized(server)
+    cure = "Let a worker run: its next purge splits the part. If the notice outlasts that, its log says why."
     return [
         conditions.Condition(
             layout.table,
             *conditions.WHOLE_TABLE,
             COSTLY,
             False,
-            f"It has a part of {largest[layout.physical] / 2**30:.1f} GiB, which a purge rewrites for one changed row.",
-            f"Run `brew-cdc rebuild {layout.table} --from-postgres` once.",
+            f"It has a part of {max(sizes) / 2**30:.1f} GiB, which one changed row would have a purge rewrite.",
+            cure,
         )
         for layout in layouts
-        if layout.physical in largest
+        if (
+            sizes := [
+                part.bytes for end in ("", tables.HISTORY) for part in large.get(layout.physical + end, ())
+            ]
+        )
     ]
 
 
@@ -100,28 +106,21 @@ def drop_generation(server: Server, layout: Layout) -> None:
         settled.drop(server, name)
     for name in tables.comments(server, server.cdc_database, tables.family(layout)):
         server.run_file("drop.sql", kind="TABLE", name=server.table(name))
+        masking.drop_list(server, name)
         if name == layout.physical:
-            masking.drop_list(server, name)
             dead_letters.remove_all(server, layout)
 
 
 def _purge(server: Server, config: Config, layout: Layout) -> None:
-    rows, key = server.table(layout.physical), identifiers(layout.key)
     epoch, lsn = ledger.last_truncate(server, layout.physical)
     if lsn:
-        for table in (rows, server.table(layout.physical + tables.MOVED)):
-            _delete_any(server, table, f"{_PLACE} < ({epoch}, {lsn})")
+        for name in (layout.physical, layout.physical + tables.MOVED):
+            parts.remove_any(server, name, f"{_PLACE} < ({epoch}, {lsn})")
     if layout.design.ttl:
         _expire(server, layout)
     _purge_journal(server, config, layout)
     if layout.history:
-        days = config.tables[layout.table].history_days
-        oldest = f"toDateTime64({server.value('SELECT toUnixTimestamp(now())') - days * 86400}, 6)"
-        history, change = server.table(layout.physical + tables.HISTORY), f"{key}, _epoch, _lsn, _op"
-        # Deletes go last. A mutation takes the parts one by one, and a row whose delete is gone looks live.
-        for expired in (f"_to < {oldest}", f"_deleted AND _from < {oldest}"):
-            ended = f"SELECT {change} FROM ({views.history_rows(server, layout)}) WHERE {expired}"
-            _delete_any(server, history, f"({change}) IN ({ended})")
+        expire_history(server, layout, config.tables[layout.table].history_days)
     purge_settled(server, layout)
     replaced_rows.remove(server, layout)
 
@@ -137,8 +136,8 @@ def _expire(server: Server, layout: Layout) -> None:
     shown = views.select(views.fields(server, layout) + own, views.live_rows(server, layout))
     expired = f"FROM ({shown}) WHERE {design.expired(layout)}"
     if layout.history:
-        history = server.table(layout.physical + tables.HISTORY)
-        _delete_any(server, history, f"({key}) IN (SELECT {', '.join(keys)} {expired})")
+        history = layout.physical + tables.HISTORY
+        parts.remove_any(server, history, f"({key}) IN (SELECT {', '.join(keys)} {expired})")
     server.execute(
         f"INSERT INTO {server.table(layout.physical)} ({key}, _version, _lsn, _deleted) "
         f"SELECT {', '.join(keys)}, {version} + 1, {lsn}, 1 {expired}"
@@ -168,7 +167,7 @@ def _purge_journal(server: Server, config: Config, layout: Layout) -> None:
         f"(SELECT `partition`, `offset` FROM {server.cdc}.dead_letters WHERE table = {literal(layout.table)})"
     )
     spent = f"(_op = '{LATE}' AND NOT {retrying}) OR (_op IN ('{WAITING}', '{LOST}') AND NOT {lacking})"
-    _delete_any(server, journal, f"{rested} AND ({spent})")
+    parts.remove_any(server, layout.physical + tables.MOVED, f"{rested} AND ({spent})")
     # Its values go at once. The link between its keys stays, for a value that is still to come and for `forget`.
     columns = [column.physical for column in layout.columns if column.physical not in layout.key]
     holding = f"{served} AND length(_unknown) < {len(columns)}"
@@ -179,9 +178,3 @@ def _purge_journal(server: Server, config: Config, layout: Layout) -> None:
         server.execute(
             f"ALTER TABLE {journal} UPDATE {blanks}_unknown = [{literals(columns)}] WHERE {holding}"
         )
-
-
-def _delete_any(server: Server, table: str, condition: str) -> None:
-    """A mutation rewrites parts even where it finds nothing, so look first."""
-    if server.query(f"SELECT 1 FROM {table} WHERE {condition} LIMIT 1"):
-        server.execute(f"ALTER TABLE {table} DELETE WHERE {condition}")

@@ -1,16 +1,12 @@
 """Removes from a stored table the rows that a later version has replaced. Only parts that hold one are rewritten."""
 
-import logging
-
 from pipeline.clickhouse import parts, watermarks
 from pipeline.clickhouse.masking import MOST_KEYS, mask
 from pipeline.clickhouse.server import Server
+from pipeline.clickhouse.splitting import split_oversized
 from pipeline.clickhouse.sql import identifiers
 from pipeline.clickhouse.watermarks import Watermark
-from pipeline.errors import Fatal
 from pipeline.rows.layout import Layout
-
-log = logging.getLogger(__name__)
 
 
 def have_piled_up(server: Server, layout: Layout) -> bool:
@@ -26,24 +22,20 @@ def have_piled_up(server: Server, layout: Layout) -> bool:
 
 def remove(server: Server, layout: Layout) -> None:
     """A small table is rewritten whole. So is a replicated one, whose blocks do not tell what has changed."""
-    name = layout.physical
-    size, stored = parts.size(server, name), parts.described(server, name)
-    if stored and stored.ordered and size.rows >= server.settings.settle_rows:
-        try:
-            parts.prepare(server, name, stored, size.bytes, numbered=True)
-        except Fatal as refusal:
-            log.warning("%s: its purge rewrites the whole table. %s", layout.table, refusal)
-        else:
-            _remove_some(server, layout, size)
-            return
-    server.execute(f"OPTIMIZE TABLE {server.table(name)} FINAL", optimize_skip_merged_partitions=1)
+    if parts.keep_small(server, layout.physical, numbered=True):
+        _remove_some(server, layout)
+    else:
+        whole = f"OPTIMIZE TABLE {server.table(layout.physical)} FINAL"
+        server.execute(whole, optimize_skip_merged_partitions=1)
 
 
-def _remove_some(server: Server, layout: Layout, size: parts.Size) -> None:
+def _remove_some(server: Server, layout: Layout) -> None:
     name, table, key = layout.physical, server.table(layout.physical), identifiers(layout.key)
     last = _last_purge(server, layout)
     if not last.block:
         parts.remove(server, name, "0")  # waits for the merges that began before rows kept their blocks
+    split_oversized(server, layout)
+    size = parts.size(server, name)
     since = last.block if last.block <= size.block else 0
     changed = f"FROM {table} WHERE {parts.LAST_BLOCK} > {since} AND _block_number > {since}"
     few = server.value(f"SELECT count() {changed}") <= min(MOST_KEYS, size.rows / 2)

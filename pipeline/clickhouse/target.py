@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from pipeline.clickhouse import catalog, renamed, suppressed, tables, views
+from pipeline.clickhouse import catalog, renamed, splitting, suppressed, tables, views
 from pipeline.clickhouse.design_change import admitted
 from pipeline.clickhouse.fence import Fact, fence
 from pipeline.clickhouse.history import drop_history
@@ -80,6 +80,8 @@ class Target:
 
         So however long a worker was frozen, it cannot write what a later erasure or rebuild forbids.
         """
+        if self.layout.split.top and suffix != tables.MOVED and self._rewrites(rows, suffix):
+            splitting.stop(self.server, self.layout)
         sent = self._transport_types() | _SENT
         stored = {column.physical: identifier(column.physical) for column in self.layout.columns}
         stored |= {"_version": _PACKED, "_deleted": "_deleted", "_lsn": "_lsn"}
@@ -97,6 +99,20 @@ class Target:
             f"WHERE throwIf(NOT ({fence})) = 0",
             rows.select(list(sent)),
         )
+
+    def _rewrites(self, rows: pa.Table, suffix: str) -> bool:
+        """Whether one of these has a stored version that a split may be copying."""
+        key, top = self.layout.key, self.layout.split.top
+        old = rows.filter(pa.array([each <= top for each in tuples(rows, VERSION)], pa.bool_()))
+        if not len(old):
+            return False
+        table = self.server.table(self.layout.physical + suffix)
+        stored = self.read(
+            f"SELECT {self.key_selection()}, {_UNPACKED} FROM "
+            f"(SELECT {identifiers(key)}, _version FROM {table} WHERE {self.among_given()}) AS _row",
+            old,
+        )
+        return not set(tuples(old, (*key, *VERSION))).isdisjoint(tuples(stored, (*key, *VERSION)))
 
     @cached_property
     def dead_offsets(self) -> pa.Table:

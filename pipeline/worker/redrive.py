@@ -48,7 +48,9 @@ def _store(
             break
         except Stop as stop:  # it would halt a worker, so it stays a dead letter
             halting[stop.offset] = Unusable(stop.halt.kind)
-    ledger.add_marks(target.server, target.layout.table, ((partition, m) for m in result.order.marks_to_store))
+    ledger.add_marks(
+        target.server, target.layout.table, ((partition, m) for m in result.order.marks_to_store)
+    )
     store(target, [result], target.unchanged())
     successors = overtaking.unaccounted(target, result.rows)
     if successors and any(_may_lack_values(transformer, each, partition) for each in fetch(successors)):

@@ -3,6 +3,8 @@
 import random
 from datetime import UTC, datetime
 
+import pytest
+
 from pipeline.clickhouse import catalog
 from pipeline.clickhouse.purge import purge_if_due
 from pipeline.clickhouse.server import Server
@@ -110,7 +112,8 @@ def test_each_change_shows_once_through_repeats_a_replay_toast_and_truncates(sit
     assert as_of(site, "awkward", f"toDateTime({START + 1})") == [awkward]
 
 
-def test_retention_removes_what_ended_before_it_and_revives_nothing(site):
+@pytest.mark.parametrize("settle_rows", [100_000, 0], ids=["small", "purged part by part"])
+def test_retention_removes_what_ended_before_it_and_revives_nothing(site, settle_rows):
     site.table(columns=kept(id="int", status="text"), history=True, history_days=10)
     site.config["batch"]["rows"] = 1  # a part for each change, as a mutation takes parts one by one
 
@@ -126,11 +129,14 @@ def test_retention_removes_what_ended_before_it_and_revives_nothing(site):
     assert [row["status"] for row in week_ago] == ["first", "second", "first"]
 
     site.config["privacy"]["purge_hours"] = 1e-9
+    site.config["clickhouse"]["settle_rows"] = settle_rows
     config = site.loaded_config()
     server = Server(config.clickhouse)
     assert purge_if_due(server, config, catalog.load(server, "customers").live)
 
-    stored = site.sql("SELECT id, status FROM $db_cdc.customers__history ORDER BY id, _version")
+    stored = site.sql(
+        "SELECT id, status FROM $db_cdc.customers__history ORDER BY id, _version SETTINGS apply_deleted_mask = 0"
+    )
     assert [tuple(row.values()) for row in stored] == [
         (1, "first"),
         (2, "second"),

@@ -1,7 +1,6 @@
 """`rebuild --from-postgres`, beside the real Debezium: the join to the stream, and every type on both paths."""
 
 import random
-import re
 import signal
 import threading
 from contextlib import closing, contextmanager, suppress
@@ -10,7 +9,7 @@ import psutil
 import psycopg
 import pytest
 
-from pipeline.clickhouse import catalog, fingerprints, parts
+from pipeline.clickhouse import catalog, fingerprints
 from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.target import open_target
@@ -21,7 +20,6 @@ from pipeline.tools.rebuild.direct import rebuild_from_postgres
 from pipeline.tools.rebuild.every_table import EveryTable
 from pipeline.tools.rebuild.rebuild import Rebuild
 from pipeline.tools.rebuild.slots import SlotWatch
-from pipeline.tools.status.facts import read_stored
 from pipeline.tools.sync.baselines import Baseline
 from pipeline.worker.backfill import Superseded
 from pipeline.worker.connections import Connections
@@ -257,32 +255,6 @@ def test_a_load_yields_to_forget_a_migration_and_another_rebuild(site, source, s
 
     with pytest.raises(Superseded):
         rebuild(site, "shared", once("Reading Postgres", from_the_topic))
-
-
-def test_a_table_merged_into_one_large_part_has_a_notice_until_it_is_rebuilt(site, source, monkeypatch):
-    def notices():
-        config = site.loaded_config()
-        return read_stored(Server(config.clickhouse), config)["memos"].conditions
-
-    source.database.execute(
-        "CREATE TABLE memos (id int PRIMARY KEY, memo text);"
-        "INSERT INTO memos SELECT id, repeat(md5(id::text), 17) FROM generate_series(1, 40000) id"
-    )
-    site.table("memos", {"id": {"rule": "keep"}}, topic=f"{site.name}.public.memos", unlisted="keep")
-    site.command("rebuild", "memos", "--from-postgres")
-    site.sql("OPTIMIZE TABLE $db_cdc.memos__1 FINAL")
-    assert notices() == []
-
-    whole = site.value(
-        "SELECT total_bytes FROM system.tables WHERE database = '$db_cdc' AND name = 'memos__1'"
-    )
-    for cap in ("_FIRST_CAP", "_SMALLEST_CAP"):  # gigabytes would take minutes
-        monkeypatch.setattr(parts, cap, int(whole * 0.6))
-    [notice] = notices()
-    assert notice.kind == "purge-costly"
-    site.command(*re.search("`brew-cdc (.*)`", notice.cure)[1].split())
-    assert notices() == []
-    assert site.value("SELECT count() FROM $db.memos") == 40000
 
 
 def test_unusable_rows_are_dead_letters_and_a_table_needs_no_topic(site, source):

@@ -193,6 +193,7 @@ def _mutate(server: Server, conditions: dict[str, str], run: str) -> None:
                     f"ClickHouse could not delete the rows ({error}). Mend that, and run this again."
                 )
             time.sleep(pause := min(pause * 2, 1))
+        wait_for_inserts(server, left)  # a split may be copying the rows that were just deleted
         pause = min(pause * 2, 1)
 
 

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from pipeline.clickhouse import parts
+from pipeline.clickhouse import parts, tables
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifiers, literal
 from pipeline.clickhouse.upkeep import rounds, settled
@@ -39,7 +39,8 @@ def erasing_settled(server: Server, layout: Layout, listed: str) -> Iterator[Non
     )
     purge_settled(server, layout, last_is_listed)
     yield
-    parts.remove_masked(server, layout.physical)  # which a purge that was killed may have left
+    for name in (layout.physical, layout.physical + tables.HISTORY):
+        parts.remove_masked(server, name)  # which a purge that was killed may have left
     for name in settled.existing(server, layout.physical):
         rounds.wait_for_rounds(server, name)
     server.execute(f"ALTER TABLE {server.cdc}.erasing DROP PARTITION {run}")

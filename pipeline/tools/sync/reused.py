@@ -5,7 +5,7 @@ import logging
 import psycopg
 from msgspec.structs import replace
 
-from pipeline.clickhouse import catalog, conditions, ledger, tables
+from pipeline.clickhouse import catalog, conditions, ledger, parts, tables
 from pipeline.clickhouse.conditions import WHOLE_TABLE, Condition
 from pipeline.clickhouse.erasure.replicas import wait_for_inserts
 from pipeline.clickhouse.server import Server
@@ -144,7 +144,7 @@ def _blank(server: Server, layout: Layout, column: Column) -> None:
         condition = f"ifNull({name} != {blank}, {name} IS NOT NULL)"
         if table.endswith(tables.HISTORY):
             condition += f" AND toUnixTimestamp64Second(_changed_at) NOT BETWEEN 1 AND {since - SKEW_SECONDS}"
-        if server.query(f"SELECT 1 FROM {server.table(table)} WHERE {condition} LIMIT 1"):
+        if parts.has_row(server, table, condition):
             holding[table] = condition
     # It stands until the settled table is emptied too, so that the next look ends what a killed one began.
     cause = f"The values of {column.name!r}, whose name has changed hands, are being removed."
@@ -155,6 +155,10 @@ def _blank(server: Server, layout: Layout, column: Column) -> None:
         log.warning("%s: %s", layout.table, cause)
         conditions.add(server, [notice])
         for table, condition in holding.items():
-            server.execute(f"ALTER TABLE {server.table(table)} UPDATE {name} = {blank} WHERE {condition}")
+            blanking = f"ALTER TABLE {server.table(table)} UPDATE {name} = {blank} WHERE {condition}"
+            server.execute(blanking)
+            wait_for_inserts(server, [table])  # a split may be copying the values that were just blanked
+            if parts.has_row(server, table, condition):
+                server.execute(blanking)
         empty_settled(server, layout)
         conditions.close(server, [notice])
