@@ -6,6 +6,7 @@ after it with a lower lsn, and must still win. docs/architecture.md has the reas
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -16,6 +17,8 @@ from msgspec import Struct
 
 from pipeline.events.changes import Change
 from pipeline.events.columns import Columns
+
+_FEW = 64  # changes, which are placed one by one sooner than halved
 
 
 class Mark(NamedTuple):
@@ -99,7 +102,10 @@ class Order:
             high > floor
             and (any("r" in each.ops for each in groups) or any(c.op == "r" or c.tombstone for c in others))
         ):
-            self._place_in_turn(groups, others)
+            if sum(map(len, groups)) > _FEW:
+                self._place_in_halves(groups, others, (min(offsets) + max(offsets)) // 2 + 1)
+            else:
+                self._place_in_turn(groups, others)
             return
         self.place(others)
         self.high = high
@@ -108,6 +114,16 @@ class Order:
             each.positions = (
                 each.lsns if min(each.lsns) >= floor else [lsn if lsn > floor else floor for lsn in each.lsns]
             )
+
+    def _place_in_halves(self, groups: list[Columns], others: Sequence[Change], middle: int) -> None:
+        cuts = [(each, bisect_left(each.offsets, middle)) for each in groups]
+        early = [Columns({}, each.ops[:cut], each.offsets[:cut], each.lsns[:cut]) for each, cut in cuts]
+        late = [Columns({}, each.ops[cut:], each.offsets[cut:], each.lsns[cut:]) for each, cut in cuts]
+        for half in (early, late):
+            beside = [each for each in others if (each.offset < middle) == (half is early)]
+            self.place_columns(list(filter(None, half)), beside)
+        for each, first, second in zip(groups, early, late, strict=True):
+            each.epochs, each.positions = first.epochs + second.epochs, first.positions + second.positions
 
     def _place_in_turn(self, groups: list[Columns], others: Sequence[Change]) -> None:
         stand_ins = [list(map(_StandIn, each.offsets, each.ops, each.lsns)) for each in groups]

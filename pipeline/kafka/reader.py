@@ -19,7 +19,7 @@ from pipeline.kafka.client import denial, new_consumer, topic_partition
 
 log = logging.getLogger(__name__)
 
-_MOST, _MOST_BYTES = 4000, 3 * 2**20  # of one read, by which a batch can exceed its limits
+_MOST, _MOST_BYTES = 6000, 5 * 2**20  # of one read, by which a batch can exceed its limits
 _OVERHEAD = 512  # what a record costs in memory beside its value: key, headers and the object
 _EAGER = {"enable.sparse.connections": "false"}  # connecting only once it has partitions costs up to a second
 _UNREADABLE = (

@@ -12,7 +12,7 @@ DIGEST_BYTES = 32
 
 
 class KeyedHash:
-    """HMAC-SHA-256. StringZilla gets only bytes: text with a lone surrogate would crash the process."""
+    """HMAC-SHA-256. Text with a lone surrogate must not reach StringZilla: it would crash the process."""
 
     def __init__(self, secret: str) -> None:
         self._key = secret.encode()
@@ -24,9 +24,14 @@ class KeyedHash:
 
     def joined(self, texts: Iterable[str]) -> bytes:
         """Their pseudonyms, end to end. Hashing many side by side is several times as fast as one by one."""
-        return self.joined_of_bytes(list(map(str.encode, texts)))
+        messages = list(texts)
+        "".join(messages).encode()  # raises on a lone surrogate, and costs far less than encoding each
+        return self._joined(messages)
 
     def joined_of_bytes(self, messages: list[bytes]) -> bytes:
+        return self._joined(messages)
+
+    def _joined(self, messages: list[bytes] | list[str]) -> bytes:
         if not messages:
             return b""
         digests = bytearray(DIGEST_BYTES * len(messages))

@@ -193,6 +193,11 @@ def test_a_pseudonym_is_the_standard_hmac_for_a_secret_of_any_length(secret, tex
     assert pseudonymizer(secret)(text) == pseudonym(text, secret)
 
 
+def test_a_lone_surrogate_in_a_column_is_refused_before_it_is_hashed():
+    with pytest.raises(UnicodeEncodeError):
+        pseudonymizer("secret").joined(["a", "\ud83d", "\ude00"])
+
+
 @pytest.mark.parametrize("instructions", stringzilla.__capabilities__)
 def test_a_column_gets_the_standard_hmac_at_every_length_and_with_each_instruction_set(instructions):
     texts = [letter * length for length in range(200) for letter in "xé"] + [None, "\0", "y" * 100_000]
