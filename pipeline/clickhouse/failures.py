@@ -67,6 +67,8 @@ def sorted_failure(error: Exception, settings: ClickHouseSettings) -> Problem:
     server = f"ClickHouse at {settings.url}"
     if name == "FUNCTION_THROW_IF_VALUE_IS_NON_ZERO":
         return Stale("The table's catalog entry, suppression list or ledger changed meanwhile. Try again.")
+    if name == "NO_SUCH_DATA_PART":
+        return Stale("A part of the table was rewritten meanwhile. Try again.")
     if name in _MISSING:
         return Missing(f"{server} lacks a table of {settings.database}_cdc. `brew-cdc run` creates them.")
     if name in _QUORUM_PENDING:

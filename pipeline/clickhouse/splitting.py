@@ -19,6 +19,7 @@ from pipeline.rows.layout import Layout, Split
 log = logging.getLogger(__name__)
 
 _SLICE_BYTES = 128 * 2**20  # unpacked. Whoever stops a split waits for one slice.
+_SPARE = 0.25  # of the part's size, which must stay free on its disk
 _BESIDE_KEY = {"": "_version", tables.HISTORY: "_epoch, _lsn, _op, _rank"}  # what makes two rows equal
 
 
@@ -49,7 +50,11 @@ def _split(server: Server, layout: Layout, suffix: str, part: parts.Part) -> Non
     fence = _announce(server, layout, int(server.value(f"SELECT toString(max(_version)) {in_part}")))
     step = max(part.rows * _SLICE_BYTES // part.unpacked_bytes, 1)
     for start in range(0, part.rows, step):
-        _require_unchanged(server, name, part)
+        if (lacking := part.bytes * (1 + _SPARE - start / part.rows) - _free_bytes(server, name, part)) > 0:
+            log.warning(
+                "%s: to split its part, free %.1f GiB more of the disk", layout.table, lacking / 2**30
+            )
+            return
         in_slice = f"{in_part} AND _part_offset >= {start} AND _part_offset < {start + step}"
         later = (
             f"SELECT {identity} FROM {table} "
@@ -60,7 +65,7 @@ def _split(server: Server, layout: Layout, suffix: str, part: parts.Part) -> Non
             f"AND throwIf(NOT ({fence})) = 0",
             max_threads=1,
         )
-    _require_unchanged(server, name, part)
+    # By its name, which it still has only if every slice has found it.
     server.execute(f"ALTER TABLE {table} DROP PART {literal(part.name)}", max_partition_size_to_drop=0)
 
 
@@ -75,9 +80,11 @@ def _announce(server: Server, layout: Layout, top: int) -> str:
     return catalog.at_revision(server, layout.table, generations.revision + 1)
 
 
-def _require_unchanged(server: Server, name: str, part: parts.Part) -> None:
-    """A mutation renames it. So if it can still be dropped by this name, no slice has come up empty."""
-    if not server.query(
-        f"SELECT 1 FROM system.parts WHERE active AND {parts.own(server, name)} AND name = {literal(part.name)}"
+def _free_bytes(server: Server, name: str, part: parts.Part) -> int:
+    """On the part's disk. Raises Stale if a mutation has renamed the part, whose slices then come up empty."""
+    own = f"active AND {parts.own(server, name)} AND name = {literal(part.name)}"
+    if not (
+        found := server.query(f"SELECT filesystemUnreserved(disk_name) AS free FROM system.parts WHERE {own}")
     ):
         raise Stale
+    return int(found[0]["free"])

@@ -191,3 +191,17 @@ def test_a_part_that_was_renamed_under_a_slice_is_not_dropped(site):
 
     run_purge(site, rename_under_the_last)
     assert site.rows("memos", "*") == wanted()
+
+
+def test_a_disk_that_is_too_full_gets_no_copy_and_the_purge_goes_on(site, monkeypatch, caplog):
+    store_as_one_part(site)
+    site.produce([event("d", memo(1))], "memos")
+    site.run()
+    with monkeypatch.context() as full:
+        full.setattr(splitting, "_SPARE", 10**12)
+        run_purge(site, lambda sql: pytest.fail("a slice was copied"))
+    assert "GiB more of the disk" in caplog.text
+    assert notices(site) == ["purge-costly"]
+    assert site.value("SELECT count(note) FROM $db_cdc.memos SETTINGS apply_deleted_mask = 0") == ROWS - 2
+    run_purge(site)
+    assert (site.rows("memos", "*"), notices(site)) == (wanted()[1:], [])

@@ -53,6 +53,14 @@ def test_rows_and_versions_are_the_same_wherever_the_records_are_cut(story):
         assert set(tuples(replayed, VERSION)) <= set(tuples(whole, VERSION)), cut
 
 
+def test_only_a_delete_that_ends_its_batch_leaves_a_mark():
+    table = Table(table_settings(kept(id="int", n="int")))
+    batch, _ = table.transform([change("c", 1, 10), change("d", 1, 20)])
+    assert len(batch.order.marks_to_store) == 1
+    batch.extend(table.transform([tombstone({"id": 1}), change("c", 2, 30)], batch.order, 2)[0])
+    assert batch.order.marks_to_store == []
+
+
 def test_a_tombstone_counts_once_and_only_for_its_own_key():
     table = Table(table_settings(kept(id="int", n="int")))
     records = [*REPEATED[:2], tombstone({"id": 1}), change("d", 2, 40), tombstone({"id": 3})]

@@ -1,11 +1,15 @@
 """Where batches end, and what one table's trouble costs the others."""
 
 import asyncio
+import threading
 from functools import partial
 
 import pytest
 
-from tests.worker.fakes import RECORD_BYTES, Core, Hangs
+from pipeline.config.settings import BatchSettings
+from pipeline.worker.dispatcher import Dispatcher
+from pipeline.worker.threads import Pool
+from tests.worker.fakes import RECORD_BYTES, Clock, Core, Hangs, Kafka
 
 MEGABYTE = 2**20
 
@@ -110,3 +114,22 @@ def test_while_many_batches_wait_for_a_store_the_others_grow_and_the_oldest_goes
 async def in_turn(turn, store, batch):
     await turn.wait()
     await store(batch)
+
+
+def test_a_read_that_gives_up_its_place_lets_a_rule_run_but_keeps_the_consumer():
+    answered, pool = threading.Event(), Pool("shared", 1, 0.01)
+    kafka = Kafka(clock := Clock())
+    kafka.read = lambda seconds: answered.wait(30) and []
+    dispatcher = Dispatcher(kafka, pool, clock)
+
+    async def story():
+        reading = asyncio.create_task(dispatcher.turn([], BatchSettings()))
+        asking = asyncio.create_task(dispatcher.note_ends())
+        await asyncio.sleep(0.05)
+        assert await pool.run(lambda: "anonymized") == "anonymized"
+        asked = asking.done()
+        answered.set()
+        await asyncio.gather(reading, asking)
+        assert not asked
+
+    asyncio.run(story())
