@@ -15,20 +15,25 @@ _CHANGE = {"_epoch": "UInt64", "_lsn": "UInt64", "_op": "String"}  # beside the 
 
 
 def expire_history(server: Server, layout: Layout, days: int) -> None:
-    name, types = layout.physical + tables.HISTORY, layout.clickhouse_types()
-    identity = {column: types[column] for column in layout.key} | _CHANGE
-    change = identifiers(identity)
+    name = layout.physical + tables.HISTORY
     oldest = f"toDateTime64({server.value('SELECT toUnixTimestamp(now())') - days * 86400}, 6)"
-    if by_part := parts.keep_small(server, name):
+    if parts.keep_small(server, name):
         split_oversized(server, layout, tables.HISTORY)
     # Deletes go last. A mutation takes the parts one by one, and a row whose delete is gone looks live.
     for expired in (f"_to < {oldest}", f"_deleted AND _from < {oldest}"):
-        ended = f"SELECT {change} FROM ({views.history_rows(server, layout)}) WHERE {expired}"
-        if by_part:
-            masking.mask(server, name, identity, ended)
-        else:
-            parts.remove_any(server, name, f"({change}) IN ({ended})")
+        remove_changes(server, layout, f"({views.history_rows(server, layout)}) WHERE {expired}")
     parts.remove_masked(server, name)
+
+
+def remove_changes(server: Server, layout: Layout, changes: str) -> None:
+    """`changes` is what follows FROM. In a large history they are only masked, until `expire_history`."""
+    name, types = layout.physical + tables.HISTORY, layout.clickhouse_types()
+    identity = {column: types[column] for column in layout.key} | _CHANGE
+    listed = f"SELECT {identifiers(identity)} FROM {changes}"
+    if parts.keep_small(server, name):
+        masking.mask(server, name, identity, listed)
+    else:
+        parts.remove_any(server, name, f"({identifiers(identity)}) IN ({listed})")
 
 
 def drop_history(server: Server, layout: Layout, configured: Container[str]) -> None:

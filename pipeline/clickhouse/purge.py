@@ -16,7 +16,7 @@ from pipeline.clickhouse import (
     unknown_values,
     views,
 )
-from pipeline.clickhouse.history import expire_history
+from pipeline.clickhouse.history import expire_history, remove_changes
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal, literals
 from pipeline.clickhouse.upkeep import settled
@@ -77,22 +77,15 @@ def costly(server: Server, layouts: Iterable[Layout]) -> list[conditions.Conditi
     """The first release's purge merged each table into one part, as OPTIMIZE FINAL does."""
     large = parts.oversized(server)
     cure = "Let a worker run: its next purge splits the part. If the notice outlasts that, its log says why."
-    return [
-        conditions.Condition(
-            layout.table,
-            *conditions.WHOLE_TABLE,
-            COSTLY,
-            False,
-            f"It has a part of {max(sizes) / 2**30:.1f} GiB, which one changed row would have a purge rewrite.",
-            cure,
-        )
-        for layout in layouts
-        if (
-            sizes := [
-                part.bytes for end in ("", tables.HISTORY) for part in large.get(layout.physical + end, ())
-            ]
-        )
-    ]
+    found = []
+    for layout in layouts:
+        if own := large.get(layout.physical, []) + large.get(layout.physical + tables.HISTORY, []):
+            size = max(part.bytes for part in own) / 2**30
+            cause = f"It has a part of {size:.1f} GiB, which a purge would rewrite for one changed row."
+            found.append(
+                conditions.Condition(layout.table, *conditions.WHOLE_TABLE, COSTLY, False, cause, cure)
+            )
+    return found
 
 
 def drop_retired(server: Server, table: str) -> None:
@@ -136,8 +129,8 @@ def _expire(server: Server, layout: Layout) -> None:
     shown = views.select(views.fields(server, layout) + own, views.live_rows(server, layout))
     expired = f"FROM ({shown}) WHERE {design.expired(layout)}"
     if layout.history:
-        history = layout.physical + tables.HISTORY
-        parts.remove_any(server, history, f"({key}) IN (SELECT {', '.join(keys)} {expired})")
+        history = server.table(layout.physical + tables.HISTORY)
+        remove_changes(server, layout, f"{history} WHERE ({key}) IN (SELECT {', '.join(keys)} {expired})")
     server.execute(
         f"INSERT INTO {server.table(layout.physical)} ({key}, _version, _lsn, _deleted) "
         f"SELECT {', '.join(keys)}, {version} + 1, {lsn}, 1 {expired}"

@@ -147,6 +147,22 @@ def test_retention_removes_what_ended_before_it_and_revives_nothing(site, settle
     assert (as_of(site, "customers", "now() - INTERVAL 7 DAY"), site.statuses()) == (week_ago, live)
 
 
+@pytest.mark.parametrize("settle_rows", [100_000, 0], ids=["small", "purged part by part"])
+def test_a_row_past_its_ttl_leaves_the_history_too(site, settle_rows):
+    site.table(columns=kept(id="int", day="date"), history=True, ttl="day + INTERVAL 1 YEAR")
+    days = [("c", 1, 40_000), ("u", 1, 100), ("c", 2, 100), ("u", 2, 40_000)]  # since 1970
+    site.produce([change(op, {"id": id, "day": day}, ago=0) for op, id, day in days])
+    site.run()
+
+    site.config["privacy"]["purge_hours"] = 1e-9
+    site.config["clickhouse"]["settle_rows"] = settle_rows
+    config = site.loaded_config()
+    server = Server(config.clickhouse)
+    assert purge_if_due(server, config, catalog.load(server, "customers").live)
+    on_disk = site.sql("SELECT id FROM $db_cdc.customers__history SETTINGS apply_deleted_mask = 0")
+    assert (on_disk, site.rows(columns="id")) == ([{"id": 2}] * 2, [{"id": 2}])
+
+
 def test_as_of_gives_the_states_that_postgres_had(site, connect, brew_database):
     database, dice, noted = brew_database, random.Random(7), {}
     database.execute("ALTER TABLE customers REPLICA IDENTITY DEFAULT, ALTER full_name SET STORAGE EXTERNAL")

@@ -181,6 +181,27 @@ def test_a_killed_split_goes_on_and_new_changes_do_not_stop_it(site):
     assert len(copied & files(site).keys()) == 1  # the other held row 1
 
 
+def test_a_replay_stops_a_split_and_its_values_stay(site):
+    site.table("memos", kept(id="bigint", note="text"), history=True)
+    site.produce([event("c", memo(id) | {"cups": id}) for id in range(1, ROWS)], "memos")
+    site.run()
+    site.config["tables"]["memos"]["columns"] |= kept(cups="bigint")
+
+    def replay_before_the_second(sql):
+        if "_part_offset >= 0 " not in sql:
+            site.command("replay", "--from", "earliest")
+            site.run()
+            assert not opened(site).layout.split.top
+        return sql
+
+    opened(site)
+    run_purge(site, replay_before_the_second)
+    run_purge(site)
+    filled = [memo(id) | {"cups": id} for id in range(1, ROWS)]
+    assert (site.rows("memos", "*"), site.rows("memos_history", "id, note, cups")) == (filled, filled)
+    assert notices(site) == []
+
+
 def test_a_part_that_was_renamed_under_a_slice_is_not_dropped(site):
     store_as_one_part(site)
 
