@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from pipeline.clickhouse import catalog, conditions, design_check, tables
+from pipeline.clickhouse import catalog, conditions, design_check, parts, tables
 from pipeline.clickhouse.erasure.replicas import wait_for_inserts
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal
@@ -98,10 +98,7 @@ def may_lack_rows(server: Server, stored: Layout, layout: Layout) -> bool:
     """The ttl has changed, and the purge may have taken rows that it would now show."""
     if stored.design.ttl in ("", layout.design.ttl) or not tables.identity(server, stored):
         return False
-    purged = (
-        f"SELECT 1 FROM {server.table(stored.physical)} WHERE _deleted AND toUInt64(_version) > 0 LIMIT 1"
-    )
-    return bool(server.query(purged))
+    return parts.has_row(server, stored.physical, "_deleted AND toUInt64(_version) > 0")
 
 
 def _change(server: Server, stored: Layout, layout: Layout) -> Layout:

@@ -134,7 +134,7 @@ def remove(server: Server, name: str, condition: str) -> None:
     mutate(server, name, f"ALTER TABLE {server.table(name)} DELETE WHERE {condition}")
 
 
-def has_row(server: Server, name: str, condition: str) -> bool:
+def has_row(server: Server, name: str, condition: str = "1") -> bool:
     return bool(server.query(f"SELECT 1 FROM {server.table(name)} WHERE {condition} LIMIT 1"))
 
 

@@ -138,9 +138,10 @@ def _expire(server: Server, layout: Layout) -> None:
 
 
 def _purge_journal(server: Server, config: Config, layout: Layout) -> None:
-    rows, journal = server.table(layout.physical), server.table(layout.physical + tables.MOVED)
+    moved = layout.physical + tables.MOVED
+    rows, journal = server.table(layout.physical), server.table(moved)
     key = identifiers(layout.key)
-    if not server.query(f"SELECT 1 FROM {journal} LIMIT 1"):
+    if not parts.has_row(server, moved):
         return
     tables.track_origins(server, layout)
     now = server.value("SELECT toUnixTimestamp(now())")
@@ -160,11 +161,11 @@ def _purge_journal(server: Server, config: Config, layout: Layout) -> None:
         f"(SELECT `partition`, `offset` FROM {server.cdc}.dead_letters WHERE table = {literal(layout.table)})"
     )
     spent = f"(_op = '{LATE}' AND NOT {retrying}) OR (_op IN ('{WAITING}', '{LOST}') AND NOT {lacking})"
-    parts.remove_any(server, layout.physical + tables.MOVED, f"{rested} AND ({spent})")
+    parts.remove_any(server, moved, f"{rested} AND ({spent})")
     # Its values go at once. The link between its keys stays, for a value that is still to come and for `forget`.
     columns = [column.physical for column in layout.columns if column.physical not in layout.key]
     holding = f"{served} AND length(_unknown) < {len(columns)}"
-    if server.query(f"SELECT 1 FROM {journal} WHERE {holding} LIMIT 1"):
+    if parts.has_row(server, moved, holding):
         blanks = "".join(
             f"{name} = defaultValueOfArgumentType({name}), " for name in map(identifier, columns)
         )

@@ -15,25 +15,11 @@ from pipeline.clickhouse.upkeep.keep_up import keep_up
 from pipeline.tools.status.facts import read_stored
 from pipeline.tools.sync import reused
 from tests.support.events import event, kept, pseudonym
+from tests.support.intercepting import Intercepted, Killed
 from tests.support.releases import RELEASES, running
 from tests.support.site import eventually
 
 ROWS = 1000
-
-
-class Killed(Exception):
-    pass
-
-
-class Watched(Server):
-    """`on_slice` is given each statement that copies a slice, and returns the one to run."""
-
-    def __init__(self, settings, on_slice):
-        super().__init__(settings)
-        self.on_slice = on_slice
-
-    def execute(self, sql, data=None, **settings):
-        super().execute(self.on_slice(sql) if "_part_offset" in sql else sql, data, **settings)
 
 
 def memo(id, version=0):
@@ -63,7 +49,7 @@ def run_purge(site, on_slice=lambda sql: sql):
             "clickhouse": config.clickhouse.model_copy(update={"settle_rows": 0}),
         }
     )
-    server = Watched(config.clickhouse, on_slice)
+    server = Intercepted(config.clickhouse, on_slice, only="_part_offset")
     assert purge.purge_if_due(server, config, catalog.load(server, "memos").live)
 
 

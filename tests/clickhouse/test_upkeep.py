@@ -17,6 +17,7 @@ from pipeline.clickhouse.upkeep.erasing import erasing_settled
 from pipeline.clickhouse.upkeep.keep_up import keep_up
 from pipeline.errors import Halt
 from tests.support.events import customer, event
+from tests.support.intercepting import Intercepted, Killed
 from tests.support.site import eventually
 
 COLUMNS = {
@@ -26,22 +27,6 @@ COLUMNS = {
 }
 DESIGN = {"order_by": ["day"], "partition_by": "day % 2"}
 SEEDS = range(int(os.environ.get("SEEDS", "1")))
-
-
-class Killed(Exception):
-    pass
-
-
-class Interrupted(Server):
-    """Calls `between` before each statement that changes something."""
-
-    def __init__(self, settings, between):
-        super().__init__(settings)
-        self.between = between
-
-    def execute(self, sql, data=None, **settings):
-        self.between()
-        super().execute(sql, data, **settings)
 
 
 class Orders:
@@ -144,7 +129,7 @@ def test_the_view_is_right_between_any_two_statements_of_rounds_that_are_killed_
             ]
         )()
 
-    def between():
+    def between(sql):
         orders.check()
         traffic()
         fate = chance.random()
@@ -169,7 +154,7 @@ def test_the_view_is_right_between_any_two_statements_of_rounds_that_are_killed_
         orders.change({3: fresh(), 99: fresh()})
         traffic()
         with suppress(Killed, Stale):
-            keep_up(Interrupted(orders.config.clickhouse, between), "orders", at_once=True)
+            keep_up(Intercepted(orders.config.clickhouse, between), "orders", at_once=True)
         then()
         orders.check()
     assert orders.on_disk() == {row["note"] for row in site.rows("orders", "note")}

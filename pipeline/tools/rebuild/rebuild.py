@@ -7,7 +7,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
-from pipeline.clickhouse import catalog, ledger, tables
+from pipeline.clickhouse import catalog, ledger, parts, tables
 from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.purge import drop_retired
 from pipeline.errors import BadUsage, Halt
@@ -99,10 +99,7 @@ class Rebuild(BaseRebuild):
 
     def _has_rows(self, live: Layout) -> bool:
         server = self.connections.server
-        return bool(
-            tables.identity(server, live)
-            and server.query(f"SELECT 1 FROM {server.table(live.physical)} LIMIT 1")
-        )
+        return bool(tables.identity(server, live) and parts.has_row(server, live.physical))
 
     def _can_resume(self, shadow: Layout, secret: str, retained: dict[Partition, range]) -> bool:
         connections, settings = self.connections, self.connections.config.tables[self.table]

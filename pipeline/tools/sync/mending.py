@@ -8,7 +8,7 @@ from functools import partial
 import psycopg
 from psycopg import sql
 
-from pipeline.clickhouse import catalog, dead_letters, tables, views
+from pipeline.clickhouse import catalog, dead_letters, parts, tables, views
 from pipeline.clickhouse.purge import drop_generation, drop_retired
 from pipeline.common.wording import counted
 from pipeline.errors import Unavailable
@@ -131,11 +131,7 @@ class Mender:
     def _is_unfilled(self, name: str) -> bool:
         server = self.connections.server
         live = catalog.load(server, name).live
-        stored = (
-            live
-            and tables.identity(server, live)
-            and server.query(f"SELECT 1 FROM {server.table(live.physical)} LIMIT 1")
-        )
+        stored = live and tables.identity(server, live) and parts.has_row(server, live.physical)
         return not stored and self._has_row(name, sql.SQL("true"))
 
     def _has_row(self, name: str, condition: sql.Composable) -> bool:
