@@ -90,7 +90,8 @@ def prepare(server: Server, name: str, stored: Stored, total_bytes: int, *, numb
 def keep_small(server: Server, name: str, *, numbered: bool = False) -> bool:
     """Says whether it can be purged part by part. A small table is not worth it, and replicas do not allow it."""
     whole, stored = size(server, name), described(server, name)
-    if not stored or not stored.ordered or whole.rows < server.settings.settle_rows:
+    small = whole.rows < server.settings.settle_rows and whole.bytes < _FIRST_CAP
+    if not stored or not stored.ordered or small:
         return False
     try:
         prepare(server, name, stored, whole.bytes, numbered=numbered)

@@ -212,3 +212,14 @@ def test_a_disk_that_is_too_full_gets_no_copy_and_the_purge_goes_on(site, monkey
     assert site.value("SELECT count(note) FROM $db_cdc.memos SETTINGS apply_deleted_mask = 0") == ROWS - 2
     run_purge(site)
     assert (site.rows("memos", "*"), notices(site)) == (wanted()[1:], [])
+
+
+def test_a_large_part_of_few_rows_is_split_too(site):
+    store_as_one_part(site)
+    assert notices(site) == ["purge-costly"]
+    site.config["privacy"]["purge_hours"] = 1e-9
+    target = opened(site)
+    del site.config["privacy"]["purge_hours"]
+    assert target.server.settings.settle_rows > ROWS
+    assert purge.purge_if_due(target.server, target.config, target.layout)
+    assert (site.rows("memos", "*"), notices(site)) == (wanted(), [])
