@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from pipeline.clickhouse.sql import identifier, literal, literals
+from pipeline.common.side_by_side import side_by_side
 from pipeline.config.settings import ClickHouseSettings
 from pipeline.errors import Fatal, Problem
 
@@ -198,7 +199,8 @@ class Topology:
         """
         if self.cloud:
             return
-        servers = {self.server, *(query_anew(f"SELECT {SERVER_ID} AS id")[0]["id"] for _ in range(_SAMPLES))}
+        answers = side_by_side(query_anew, [f"SELECT {SERVER_ID} AS id"] * _SAMPLES)
+        servers = {self.server, *(row["id"] for (row,) in answers)}
         others: list[Topology] = []
         while servers - {each.server for each in (self, *others)} and len(others) < 2 * _SAMPLES:
             others.append(Topology(self._settings, query_anew, cloud=False))

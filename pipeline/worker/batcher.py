@@ -65,7 +65,7 @@ class Batcher:
         self._sent: deque[Chunk] = deque()  # to the agent, which has not finished them
         self._records = self._size = 0  # of the gathering batch; the size is that of its anonymized rows
         self._storing: int | None = None  # the size of the batch before it, until that is stored
-        self._has_backlog = False
+        self._has_backlog = self._is_at_end = False
         self._is_late = False  # its records come in bulk and are old already: the backlog is the connector's
         self._added_at = 0.0
 
@@ -85,10 +85,14 @@ class Batcher:
 
     @property
     def blocked(self) -> bool:
-        """It can take no more records until the agent or a store has finished."""
-        return bool(self._sent) or self._is_full()
+        """It can take no more records until the agent or a store has finished.
+
+        Behind a backlog it reads one chunk ahead, so that the thread which does both never waits for its next job.
+        """
+        return len(self._sent) > (0 if self._is_at_end else 1) or self._is_full()
 
     def add(self, run: Run) -> None:
+        self._is_at_end = run.at_end
         # An end beyond the last record passes a transaction's marker, which the ledger must cover too.
         # The slot's offset stays where it is while a large transaction comes in parts.
         if run.next_offset + bool(run.records) > self.offsets.get(run.partition, math.inf):

@@ -1,6 +1,7 @@
 """The event loop owns the worker's state. Whatever blocks is a job: it goes to a thread, and its result comes back."""
 
 import asyncio
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -36,32 +37,47 @@ class Pool:
     By default it is a single thread, as for a client that only one may use.
     """
 
-    def __init__(self, name: str, width: int = 1, patience: float | None = None) -> None:
-        self._places = asyncio.Semaphore(width)
+    def __init__(self, name: str, width: int = 1, patience: float = math.inf) -> None:
+        # Jobs wait in the threads' own queue, so the next one begins without a turn of the event loop.
+        self._new_threads = partial(ThreadPoolExecutor, width, name)
+        self._threads = self._new_threads()
         self._patience = patience
-        self._name = name
-        self._idle: list[ThreadPoolExecutor] = []  # the last goes first, as its caches are warm
-        self._began: list[float] = []  # of the jobs that have not ended
+        self._began: dict[object, float] = {}  # of the jobs that are running
 
     @property
     def busy_seconds(self) -> float:
         """How long its oldest job has lasted."""
-        return time.monotonic() - self._began[0] if self._began else 0
+        return (now := time.monotonic()) - min([now, *self._began.values()])
 
     async def run(self, job: Callable[[], Answer], on_slow: Callable[[], None] | None = None) -> Answer:
-        async with self._places:
-            thread = self._idle.pop() if self._idle else ThreadPoolExecutor(1, self._name)
-            running = asyncio.get_running_loop().run_in_executor(thread, job)
-            self._began.append(began := time.monotonic())
-            running.add_done_callback(lambda _: self._began.remove(began))
-            running.add_done_callback(lambda _: self._idle.append(thread))
-            await asyncio.wait([running], timeout=self._patience)
-        if on_slow and not running.done():
-            on_slow()
+        ticket = object()
+        while True:
+            threads = self._threads
+            running = asyncio.get_running_loop().run_in_executor(threads, self._timed, job, ticket)
+            while not running.done() and (left := self._patience - self._lasted(ticket)) > 0:
+                await asyncio.wait([running], timeout=left)
+            if not running.cancelled():
+                break
+        if not running.done():
+            if threads is self._threads:  # the jobs behind it are cancelled, and queue again for new threads
+                self._threads = self._new_threads()
+                threads.shutdown(wait=False, cancel_futures=True)
+            if on_slow:
+                on_slow()
         try:
             return await running
         finally:
             del running  # with its exception it would form a cycle, which keeps the job's rows alive
+
+    def _timed(self, job: Callable[[], Answer], ticket: object) -> Answer:
+        self._began[ticket] = time.monotonic()
+        try:
+            return job()
+        finally:
+            del self._began[ticket]
+
+    def _lasted(self, ticket: object) -> float:
+        return (now := time.monotonic()) - self._began.get(ticket, now)
 
 
 class SharedJob(Generic[Item, Answer]):

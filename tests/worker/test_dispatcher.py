@@ -65,6 +65,17 @@ def test_so_does_one_of_many_changes_that_the_connector_sends_late(age, records,
     assert (len(ends), batcher.drained) == (batches, True)
 
 
+@pytest.mark.parametrize(("at_end", "chunks"), [(False, 2), (True, 1)])
+def test_it_reads_a_chunk_ahead_of_the_agent_only_behind_a_backlog(at_end, chunks):
+    """At the end a read would wait for new records, and the chunk behind it."""
+    partition, messages = Partition("t", "", 0, 1), [SimpleNamespace(leader_epoch=int)] * 2000
+    batcher, sent = Batcher(BatchSettings(), Clock(), {partition: Checkpoint(0, 1)}), []
+    while not batcher.blocked:
+        batcher.add(Run(partition, messages, (len(sent) + 1) * len(messages), 3 * MEGABYTE, at_end))
+        sent.append(batcher.next_chunk({partition: 0}, hurry=False))
+    assert [chunk.records for chunk in sent] == [len(messages)] * chunks
+
+
 @pytest.mark.parametrize("step", ["anonymize", "store"])
 def test_tables_that_hang_hold_up_no_other_and_lose_nothing(step):
     hanging = [f"hangs{number}" for number in range(4)]
