@@ -107,14 +107,14 @@ def prepare(server: Server, name: str, stored: Stored, total_bytes: int, *, numb
         )
 
 
-def keep_small(server: Server, name: str, *, numbered: bool = False, like: str = "") -> bool:
-    """Caps its merges by its size, or by that of the table it is to be `like`. Says whether it did.
+def keep_small(server: Server, name: str, *, numbered: bool = False, expected: Size | None = None) -> bool:
+    """Caps its merges by its size, or by the one that it is `expected` to reach. Says whether it did.
 
     Only then can it be purged part by part. A small table is not worth it.
     """
-    whole, stored = size(server, like or name), described(server, name)
+    whole = expected or size(server, name)
     small = whole.rows < server.settings.settle_rows and whole.bytes < _FIRST_CAP
-    if not stored or small:
+    if small or not (stored := described(server, name)):
         return False
     try:
         prepare(server, name, stored, whole.bytes, numbered=numbered)

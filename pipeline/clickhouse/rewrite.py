@@ -111,7 +111,7 @@ class _Copy:
         server.run_file("watermarks.sql")
         for shard, (source, copy) in product(server.shards, self._pairs):
             parts.keep_small(shard, source)
-            parts.keep_small(self._writer(shard), copy, like=source)
+            parts.keep_small(self._writer(shard), copy, expected=parts.size(shard, source))
 
     def finish(self) -> tuple[Layout, str]:
         """Once writers are paused. Returns the live layout, and the condition under which it has every row."""

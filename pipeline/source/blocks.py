@@ -36,6 +36,7 @@ class Blocks:
         sizes = postgres.execute(_SIZES, {"parts": list(table.parts), "table": table.oid})
         self._parts = [(blocks, size / blocks, rows) for blocks, size, rows in sizes if blocks]
         self.count: int = max((blocks for blocks, _, _ in self._parts), default=0)
+        self.bytes = int(sum(blocks * size for blocks, size, _ in self._parts))
 
     def rows(self, blocks: range) -> int:
         """By Postgres's statistics."""

@@ -289,6 +289,17 @@ def test_a_load_begins_again_if_forget_drops_its_table_between_two_statements(si
 
 
 @pytest.mark.long
+def test_a_large_table_has_small_parts_from_its_first_rows_on(site, source, small_ranges):
+    site.config["clickhouse"]["settle_rows"] = 1000
+    notes(site, source, "capped", 2000)
+    own = "FROM system.tables WHERE database = '$db_cdc' AND name = 'capped__1'"
+    seen = []
+    rebuild(site, "capped", once("Reading", lambda: seen.append(site.value(f"SELECT engine_full {own}"))))
+    assert f"max_bytes_to_merge_at_max_space_in_pool = {64 * 2**20}" in seen[0]
+    assert in_view(site, "capped") == in_postgres(source, "capped")
+
+
+@pytest.mark.long
 def test_unusable_rows_are_dead_letters_and_a_table_needs_no_topic(site, source):
     source.database.execute(
         "CREATE TABLE visits (id int PRIMARY KEY, ip text, at timestamptz);"

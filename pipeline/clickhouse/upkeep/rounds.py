@@ -25,13 +25,15 @@ _SHARE_MOVED = 0.25  # beyond it, filling the table anew costs less
 _LISTED_SECONDS = (
     2  # for which system.processes may still have a statement that was answered, such as a claim
 )
+_AWAITED_THREADS = 2  # each holds a block of up to 256 MiB
 _BUSY = "Another round of upkeep is under way. Try again."
 
 
 def settle(settled: Settled, old: Watermark, basis: str, lag_seconds: float) -> bool:
     """Does a round. Says whether it filled the table anew.
 
-    Rows that come within `lag_seconds` with a lower version than one before them cost readers nothing.
+    Rows that come within `lag_seconds` with a lower version than one before them cost readers nothing. With none,
+    a command is waiting for the round, which may then take more than one core.
     """
     server, size = settled.server, _arrived(settled)
     since = old if old.build else Watermark(old.name)
@@ -64,13 +66,13 @@ def settle(settled: Settled, old: Watermark, basis: str, lag_seconds: float) -> 
     else:
         _mask(settled, claimed, _recent_keys(settled, old))
         moved = _recent_rows(settled, old, new)
-    runs = literal(run_prefix(settled.layout.physical))
-    erasing = f"SELECT digest FROM {server.cdc}.erasing WHERE startsWith(run, {runs})"
-    kept = f"SELECT * FROM ({moved}) WHERE {ERASED.format(key=settled.key)} NOT IN ({erasing})"
+    kept = settled.as_settled(f"SELECT * FROM ({moved}) WHERE {_is_not_being_erased(settled)}")
+    threads = 1 if lag_seconds else _AWAITED_THREADS
     server.execute(
-        f"INSERT INTO {settled.table} SELECT * FROM ({settled.as_settled(kept)}) WHERE throwIf(NOT ({held})) = 0",
+        f"INSERT INTO {settled.table} SELECT * FROM ({kept}) WHERE throwIf(NOT ({held})) = 0",
         max_partitions_per_insert_block=0,
-        max_threads=1,
+        max_threads=threads,
+        max_insert_threads=threads,
         max_final_threads=1,
     )
     # Also the stored rows: a key was left out if it had changed again on the replica that did the insert.
@@ -113,6 +115,15 @@ def wait_for_rounds(server: Server, name: str) -> None:
 def run_prefix(physical: str) -> str:
     """Of the runs in the table `erasing` that list rows which no round may copy."""
     return f"settled {physical.encode().hex()} "
+
+
+def _is_not_being_erased(settled: Settled) -> str:
+    """A condition on a stored row. With no erasure it is folded away, and no digest is computed."""
+    runs = literal(run_prefix(settled.layout.physical))
+    erasing = f"FROM {settled.server.cdc}.erasing WHERE startsWith(run, {runs})"
+    return (
+        f"(SELECT count() {erasing}) = 0 OR {ERASED.format(key=settled.key)} NOT IN (SELECT digest {erasing})"
+    )
 
 
 def _arrived(settled: Settled) -> parts.Size:

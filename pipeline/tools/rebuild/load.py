@@ -10,7 +10,7 @@ from itertools import takewhile
 import psycopg
 from msgspec.structs import replace
 
-from pipeline.clickhouse import catalog, dead_letters, ledger, tables
+from pipeline.clickhouse import catalog, dead_letters, ledger, parts, tables
 from pipeline.clickhouse.failures import Stale
 from pipeline.clickhouse.inventory import Inventory
 from pipeline.common.side_by_side import side_by_side
@@ -144,6 +144,7 @@ class Load:
         loaders.grow(len(left) + len(earlier))
         if len(left) + len(earlier) > 1:
             self._check()
+            self._cap_merges(load, blocks)
 
         noted_at = began
         in_time = takewhile(lambda each: each is left[0] or time.monotonic() < ends, left)
@@ -165,6 +166,12 @@ class Load:
             )
             self._report(held, blocks.rows(range(each.stop)), blocks.rows(range(first)))
         return True
+
+    def _cap_merges(self, load: TableLoad, blocks: Blocks) -> None:
+        """Else ClickHouse would rewrite the rows again and again, into parts that are too large for a cheap purge."""
+        shards = len(self._server.shards)
+        expected = parts.Size(blocks.rows(range(blocks.count)) // shards, blocks.bytes // shards)
+        parts.keep_small(self._server, load.layout.physical, expected=expected)
 
     def _ranges(self, blocks: Blocks, wanted: range) -> list[range]:
         """Under a throttle, the ranges in flight are a second's worth."""
