@@ -7,6 +7,7 @@ import shlex
 from enum import Enum, auto
 from typing import NamedTuple
 
+from pipeline.config.tables import TableSettings
 from pipeline.rows.layout import Layout
 
 WHOLE_TABLE = ("", -1)  # the topic and partition of a condition that concerns no single partition
@@ -133,7 +134,13 @@ for _name in ("incompatible-type", "offsets-lost", "offsets-rewound", "partition
     _kind(_name, ClosedBy.LOAD)
 
 
-def events_missed(outbox: str, cause: str) -> Condition:
-    """No comparison can bring an outbox's events back, so only a person can close this notice."""
-    cure = f"To go on without them, run `brew-cdc verify {shlex.quote(outbox)} --repair --accept-history`."
-    return HISTORY_UNSURE.of(outbox, cause, cure)
+def gap_notices(live: Layout, table: TableSettings, why: str) -> list[Condition]:
+    """The notice of a table that keeps every change, as an outbox or a history does, and may have missed some.
+
+    A comparison sets rows right, but not how they came about. So only a person can close it.
+    """
+    name = live.table
+    if table.envelope == "outbox":
+        cure = f"To go on without them, run `brew-cdc verify {shlex.quote(name)} --repair --accept-history`."
+        return [HISTORY_UNSURE.of(name, f"It may lack events: {why}.", cure)]
+    return [HISTORY_UNSURE.of(name, f"Its history may be wrong: {why}.")] * live.history

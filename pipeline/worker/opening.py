@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from pipeline.clickhouse import conditions, dead_letters, ledger
-from pipeline.clickhouse.condition_kinds import INCOMPLETE, TOPIC_RECREATED, UNERASED, WHOLE_TABLE, Condition
+from pipeline.clickhouse.condition_kinds import (
+    INCOMPLETE,
+    TOPIC_RECREATED,
+    UNERASED,
+    WHOLE_TABLE,
+    Condition,
+    gap_notices,
+)
 from pipeline.clickhouse.erasure import pending
 from pipeline.clickhouse.erasure.erase import restart_rebuilds
 from pipeline.clickhouse.inventory import Inventory
@@ -130,6 +137,9 @@ def open_task(
         cause = "Its table was dropped, with the rows that were loaded from Postgres."
         conditions.warn(server, INCOMPLETE.of(layout.table, cause))
     for each, found in resumes.items():
+        if found.skipped and each.by_id in progress and layout.live and layout.history:
+            why = f"offsets of {each} were passed over"
+            conditions.add(server, gap_notices(layout, config.tables[layout.table], why))
         _account_for(target, book, each, found, commits.get(each))
     orders = load_orders(
         target, {each: found.checkpoint.offset for each, found in resumes.items()}, inventory

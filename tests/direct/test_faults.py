@@ -101,7 +101,7 @@ def test_a_long_load_holds_no_wal_and_keeps_large_values_that_change_meanwhile(c
 
 @pytest.mark.thorough
 def test_a_restored_clickhouse_and_a_lost_slot_are_made_up_for(copy, tmp_path):
-    copy.set_up(TABLES + OUTBOX)
+    copy.set_up(TABLES + OUTBOX + "CREATE TABLE recorded (id int PRIMARY KEY)", recorded={"history": True})
     server = copy.site.clickhouse
     data, backup = server.directory / "data", tmp_path / "backup"
     server.kill()
@@ -114,7 +114,7 @@ def test_a_restored_clickhouse_and_a_lost_slot_are_made_up_for(copy, tmp_path):
     shutil.move(backup, data)
     server.start()
     copy.ends_right("stock", "quiet")
-    assert not copy.freshness("outbox")["trusted"]
+    assert {(name, "history-unsure") for name in ("outbox", "recorded")} <= copy.site.conditions().keys()
 
     with frozen(copy.stage.worker.pid):
         copy.slot("pg_terminate_backend(active_pid)")
@@ -125,9 +125,10 @@ def test_a_restored_clickhouse_and_a_lost_slot_are_made_up_for(copy, tmp_path):
     copy.stage.worker.wait_for_log("Run `brew-cdc sync`")
     copy.site.command("sync", "--yes")
     copy.ends_right("stock", "quiet")
-    cure = re.search(r"`brew-cdc (.*?)`", copy.site.conditions()["outbox", "history-unsure"])[1]
-    copy.site.command(*cure.split(), input="y\n")
-    eventually(lambda: copy.freshness("outbox")["trusted"], True)
+    for name in ("outbox", "recorded"):
+        cure = re.search(r"`brew-cdc (.*?)`", copy.site.conditions()[name, "history-unsure"])[1]
+        copy.site.command(*cure.split(), input="y\n")
+    eventually(lambda: [copy.freshness(name)["trusted"] for name in ("outbox", "recorded")], [True, True])
 
 
 @pytest.mark.thorough

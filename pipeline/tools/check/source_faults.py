@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pipeline.clickhouse import conditions, freshness
+from pipeline.clickhouse import catalog, conditions, freshness
 from pipeline.clickhouse.condition_kinds import (
     CHANGES_MISSED,
     CONNECTOR_FAILED,
     INCOMPLETE,
     LOSSY_SOURCE,
-    events_missed,
+    gap_notices,
 )
 from pipeline.clickhouse.server import Server
 from pipeline.config.settings import Config
@@ -55,11 +55,12 @@ def record(config: Config, server: Server, findings: Sequence[Finding]) -> None:
         if each.kind == LOSSY_SOURCE.name and each.table in stored.keys() - lossy.keys()
     ]
     for each in gone:
-        verdict, cause = stored[each.table], f"For a while: {each.cause}"
-        if config.tables[each.table].envelope == "outbox":
-            conditions.add(server, [events_missed(each.table, cause)] * verdict.begun)
-        elif verdict.begun or verdict.looked_at:
-            conditions.add(server, [CHANGES_MISSED.of(each.table, cause)])
+        verdict, table = stored[each.table], config.tables[each.table]
+        why = f"its connector was lossy for a while. {each.cause.removesuffix('.')}"
+        if verdict.begun and (live := catalog.load(server, each.table).live):
+            conditions.add(server, gap_notices(live, table, why))
+        if table.envelope != "outbox" and (verdict.begun or verdict.looked_at):
+            conditions.add(server, [CHANGES_MISSED.of(each.table, f"For a while: {each.cause}")])
     mended = stored.keys() - failed.keys()
     gone += [each for each in standing if each.kind == CONNECTOR_FAILED.name and each.table in mended]
     conditions.close(server, gone)

@@ -48,6 +48,7 @@ class Drift:
     gone: bool = False
     halted: bool = False  # by something that only a load ends
     unsent: bool = False  # some changes do not reach Kafka now
+    uncaptured: bool = False  # whole changes do not, and not just some columns
     moves: bool = False  # the config has it go over to the other source
     ahead: bool = False  # its stored lsns would beat new changes, so equal rows prove nothing
 

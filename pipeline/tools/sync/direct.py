@@ -8,7 +8,7 @@ import psycopg
 from msgspec.structs import replace
 
 from pipeline.clickhouse import catalog, conditions, freshness, ledger, tables
-from pipeline.clickhouse.condition_kinds import HISTORY_UNSURE, INCOMPLETE, events_missed
+from pipeline.clickhouse.condition_kinds import INCOMPLETE, gap_notices
 from pipeline.config.settings import Config
 from pipeline.debezium.order import Mark
 from pipeline.events.partition import Partition
@@ -71,14 +71,11 @@ def moving(connections: Connections, postgres: psycopg.Connection, names: list[s
     for name in names:
         live, table = catalog.load(server, name).live, config.tables[name]
         assert live
-        cause = "It has moved to another source while no worker followed it, and may lack changes from then."
-        if table.envelope == "outbox":
-            notices = [events_missed(name, cause)] * (name in behind)
-        else:
-            notices = [
-                INCOMPLETE.of(name, "It has moved to another source, and has not been compared since.")
-            ]
-            notices += [HISTORY_UNSURE.of(name, cause)] * (live.history and name in behind)
+        why = "it has moved to another source while no worker followed it"
+        notices = gap_notices(live, table, why) * (name in behind)
+        if table.envelope != "outbox":
+            cause = "It has moved to another source, and has not been compared since."
+            notices.append(INCOMPLETE.of(name, cause))
         conditions.add(server, notices)
         _go_on_at(connections, live, {each: kept.stop for each, kept in ends[name].items()})
         yield name

@@ -10,7 +10,7 @@ import psycopg
 from msgspec.structs import replace
 
 from pipeline.clickhouse import conditions, freshness, restarts
-from pipeline.clickhouse.condition_kinds import DRIFT, HISTORY_UNSURE, events_missed
+from pipeline.clickhouse.condition_kinds import DRIFT, HISTORY_UNSURE, gap_notices
 from pipeline.clickhouse.failures import Missing
 from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.server import Server
@@ -33,6 +33,7 @@ from pipeline.tools.sync.tables import table_drift
 
 NEW_TABLE = "the table is new, and is not copied"
 CURE = DRIFT.cure
+UNCAPTURED = "for a while, its changes were not captured"
 
 
 @dataclass
@@ -111,7 +112,7 @@ def _record(server: Server, found: Inspection) -> None:
     if not seen.started:
         return
     # First, since the next baseline no longer shows the gap.
-    _doubt_outboxes(server, found, {name: _gap(seen, name, drift) for name, drift in found.tables.items()})
+    note_gaps(server, found, {name: _gap(seen, name, drift) for name, drift in found.tables.items()})
     moved = {name: _next_baseline(seen, name, drift) for name, drift in found.tables.items()}
     known = _known(seen, words, {})
     baselines.save(
@@ -127,31 +128,13 @@ def _record(server: Server, found: Inspection) -> None:
         server, (DRIFT.of(name, "; ".join(own), found.cure(name)) for name, own in words.items()), seen.at
     )
     conditions.close(server, (DRIFT.of(name, "") for name in repaired), seen.at)
-    doubt_histories(
-        server,
-        seen,
-        (
-            name
-            for name, old in seen.baselines.items()
-            if has_other_wal(old, seen.fingerprints.get(name, old))
-        ),
-        "Postgres has failed over or was restored, so the history may have changes that it lost, or lack some.",
-    )
     conditions.note(server, conditions.Milestone.LOOKED, found.tables, seen.at)
-
-
-def doubt_histories(server: Server, seen: Survey, tables: Iterable[str], cause: str) -> None:
-    """Ends trust in those that have a history. A comparison sets their rows right, but not how they came about."""
-    for name in seen.stored.keys() & tables:
-        live = seen.live(name)
-        if live and live.history and not conditions.open_conditions(server, name, HISTORY_UNSURE):
-            conditions.add(server, [HISTORY_UNSURE.of(name, cause)], seen.at)
 
 
 def _gap(seen: Survey, name: str, drift: Drift) -> str:
     """Says why some of a table's changes may never arrive; empty if nothing shows that."""
     before, now = seen.baselines.get(name), seen.fingerprints.get(name)
-    if drift.unsent:
+    if drift.uncaptured:
         return "; ".join(drift.words)
     if before and now and has_other_wal(before, now):
         return "Postgres has failed over or was restored"
@@ -160,19 +143,20 @@ def _gap(seen: Survey, name: str, drift: Drift) -> str:
     )
 
 
-def _doubt_outboxes(server: Server, found: Inspection, causes: Mapping[str, str]) -> None:
-    """Ends trust in the outbox tables that have a cause. One that is being set up or moved has missed nothing."""
+def note_gaps(server: Server, found: Inspection, causes: Mapping[str, str]) -> None:
+    """Ends trust in each outbox or history that has a cause. One that is being set up or moved has missed nothing."""
     seen = found.survey
     for name, baseline in seen.baselines.items():
         if (
-            seen.config.tables[name].envelope == "outbox"
-            and causes.get(name)
+            causes.get(name)
+            and (live := seen.live(name))
+            and (notices := gap_notices(live, seen.config.tables[name], causes[name]))
             and baseline.published
             and not found.tables[name].moves
             and not conditions.open_conditions(server, name, HISTORY_UNSURE)
             and freshness.read(server).get(name, freshness.Freshness()).begun
         ):
-            conditions.add(server, [events_missed(name, f"It may lack events: {causes[name]}.")])
+            conditions.add(server, notices)
 
 
 def confirm(server: Server, found: Inspection, name: str) -> None:
@@ -183,10 +167,11 @@ def confirm(server: Server, found: Inspection, name: str) -> None:
 
 
 def doubt(server: Server, found: Inspection, tables: Iterable[str], why: Doubt) -> None:
-    """They count as drifted until they are compared or loaded. An outbox's gap waits for a person."""
+    """They count as drifted until they are compared or loaded."""
     seen, marked, names = found.survey, {}, found.survey.fingerprints.keys() & tables
-    if why == "gap":
-        _doubt_outboxes(server, found, dict.fromkeys(names, "for a while, no replication slot captured them"))
+    if why == "gap":  # it may be a column's alone, which a history outlasts
+        outboxes = (name for name in names if seen.config.tables[name].envelope == "outbox")
+        note_gaps(server, found, dict.fromkeys(outboxes, UNCAPTURED))
     for name in names:
         fallback = seen.fingerprints[name] if found.tables[name].config_fits else None
         if baseline := seen.baselines.get(name, fallback):
@@ -211,6 +196,7 @@ def before_new_connector(server: Server, found: Inspection, tables: Collection[s
     migrate(server)
     # A worker that started first has made the tables, but they are as empty as if it had not.
     filled = {name for name, each in freshness.read(server).items() if name in tables and not each.is_empty}
+    note_gaps(server, found, dict.fromkeys(filled, UNCAPTURED))
     doubt(server, found, filled, "gap")
     for name in seen.fingerprints.keys() & tables:
         if name not in filled and found.tables[name].config_fits:

@@ -24,7 +24,7 @@ from pipeline.tools.sync.repair import Progress, Repairer, drop_copy
 from pipeline.worker.connections import Connections
 
 _WORKERS_SECONDS = 5  # for them to let go of a table that has left the config
-_SKIPPED = "The connector has stepped over a change that it could not send, which the history may lack."
+_SKIPPED = "the connector has stepped over a change that it could not send"
 
 
 @dataclass
@@ -156,9 +156,10 @@ class Sync:
         try:
             for each in source.needed() if plan.connectors else ():
                 found = drift.inspect(self.file.config, self.server, self.postgres)
+                if each.kind != "change":
+                    why = _SKIPPED if each.kind == "skip" else drift.UNCAPTURED
+                    drift.note_gaps(self.server, found, dict.fromkeys(each.tables, why))
                 drift.doubt(self.server, found, each.tables, "gap")
-                if each.kind == "skip":
-                    drift.doubt_histories(self.server, found.survey, each.tables, _SKIPPED)
                 self.progress("", str(each).rstrip("."), 0, None)
                 with restarts.excused(config, self.server, self.postgres, each.connector.slot):
                     outcome.troubles += source.carry_out(each)

@@ -128,14 +128,17 @@ def _follow_stream(survey: Survey, name: str, relation: Relation | None, drift: 
         return
     said = len(drift.words)
     repair = Repair.NOTHING if table.envelope == "outbox" else Repair.COMPARE
+    is_unpublished = survey.fingerprints[name].source in survey.unpublished
+    drift.uncaptured = name in survey.slotless or is_unpublished or bool(relation and relation.unlogged)
     if name in survey.slotless:
         drift.note("its replication slot is lost", repair)
-    if survey.fingerprints[name].source in survey.unpublished:
+    if is_unpublished:
         drift.note(f"it is not in the publication {publication}", repair)
     elif table.envelope == "outbox":
         pass
     elif not survey.every_action:
         drift.note(f"the publication {publication} leaves out some kinds of change", repair, _SEE_CHECK)
+        drift.uncaptured = True
     elif relation and (left_out := setup.left_out(relation, table, publication)):
         drift.note(f"the publication {publication} leaves out {left_out}", repair, _SEE_CHECK)
     elif relation and not drift.key and (lacking := setup.unidentified(relation, table, publication)):

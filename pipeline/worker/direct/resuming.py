@@ -1,14 +1,16 @@
 """Finds where a table goes on in the slot. What the slot no longer has, a comparison with Postgres makes up for."""
 
 from pipeline.clickhouse import conditions, ledger
-from pipeline.clickhouse.condition_kinds import INCOMPLETE, SOURCE_RESTORED, events_missed
+from pipeline.clickhouse.condition_kinds import INCOMPLETE, SOURCE_RESTORED, Condition, gap_notices
 from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.ledger import Ledger
 from pipeline.clickhouse.target import Target
+from pipeline.config.tables import TableSettings
 from pipeline.debezium.order import Mark
 from pipeline.errors import Halt
 from pipeline.events.offsets import Checkpoint, Resume
 from pipeline.events.partition import Partition
+from pipeline.rows.layout import Layout
 from pipeline.worker.connections import Connections
 
 OUTRUN = "offsets-lost"
@@ -31,15 +33,10 @@ def resume_slot(
     start = retained.start if lost else wanted
     if lost and not layout.live:
         raise Halt(OUTRUN, f"The slot has lost changes that came after the load of {layout.table} began.", "")
-    if connections.config.tables[layout.table].envelope == "outbox":
-        if lost and epochs:
-            conditions.warn(server, events_missed(layout.table, "The slot no longer has all of its events."))
-    elif gone_back:
-        cause = "Postgres has gone back behind the copy, which may have rows that Postgres has lost."
-        conditions.warn(server, SOURCE_RESTORED.of(layout.table, cause))
-    elif lost:
-        cause = "The slot no longer has all of its changes." if epochs else "It has not been loaded yet."
-        conditions.warn(server, INCOMPLETE.of(layout.table, cause))
+    if lost:
+        table = connections.config.tables[layout.table]
+        for notice in _notices(layout, table, gone_back=gone_back, has_begun=bool(epochs)):
+            conditions.warn(server, notice)
     epoch = epochs.get(partition.by_id)
     if epoch is None or gone_back:  # these lsns cannot be compared with the stored ones
         epoch = max(epochs.values(), default=-1) + 1
@@ -48,3 +45,15 @@ def resume_slot(
         skipped = range(wanted if known and not gone_back else start, start)
         book.add([book.row(partition, pass_ + gone_back, skipped, outcome="skipped", epoch=epoch)])
     return {partition: Resume(Checkpoint(start, pass_ + gone_back), retained)}, epoch
+
+
+def _notices(live: Layout, table: TableSettings, *, gone_back: bool, has_begun: bool) -> list[Condition]:
+    """Those of a table that cannot go on where it was."""
+    gaps = gap_notices(live, table, "the slot no longer has all of its changes") * has_begun
+    if table.envelope == "outbox":
+        return gaps
+    if gone_back:
+        cause = "Postgres has gone back behind the copy, which may have rows that Postgres has lost."
+        return [*gaps, SOURCE_RESTORED.of(live.table, cause)]
+    cause = "The slot no longer has all of its changes." if has_begun else "It has not been loaded yet."
+    return [*gaps, INCOMPLETE.of(live.table, cause)]
