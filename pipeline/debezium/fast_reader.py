@@ -24,6 +24,7 @@ from numpy.typing import NDArray
 from pipeline.debezium.batches import EventBatch, Offsets, ShapeKey, columns_of_tails, own_columns
 from pipeline.debezium.changes import NEW_KEY_HEADER
 from pipeline.debezium.tails import Tails, read_tails
+from pipeline.events.avro_envelope import longs
 from pipeline.events.batch import ENCODINGS, UPSERTS
 from pipeline.events.envelope import Envelope, Expected, Source
 from pipeline.events.text_format import SHORTEST_CUT, schema_of
@@ -59,11 +60,11 @@ class OrdinaryChanges(NamedTuple):
 class _Sources(NamedTuple):
     """All that is kept of some events beside their rows, so that they are freed while they are in the cache."""
 
-    ops: list[str]
-    lsns: list[int]
-    sequences: list[Any]
-    transactions: list[int | None]
-    microseconds: list[int]
+    ops: Sequence[str]
+    lsns: Sequence[int | None]
+    sequences: Sequence[Any]
+    transactions: Sequence[int | None]
+    microseconds: Sequence[int]
 
 
 class _Columns:
@@ -243,6 +244,9 @@ class FastReader:
             pieces.append(pa.array(getter(field), ENCODINGS[self._encodings[field]]))
 
     def _sources(self, events: list[Any]) -> _Sources:
+        if self._avro and not self._timed:
+            ops, _, _, lsns, transactions, sequences = zip(*map(astuple, events), strict=True)
+            return _Sources(ops, longs(lsns), sequences, longs(transactions), ())
         return _Sources(
             [event.op for event in events],
             [event.source.lsn for event in events],

@@ -7,6 +7,7 @@ transaction that was open during the snapshot must still beat. docs/architecture
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from pipeline.debezium.fast_reader import NeedsSlowPath
 from pipeline.events.batch import numbers, repeated
 
 _OUT_OF_TURN_MICROSECONDS = 10**6  # Postgres stamps a commit a moment before it takes its place in the log
+_WORTH_CUTTING = 1000  # changes
+_PLACED = "_epoch", "_position", "_commit"
 _SNAPSHOT, _ONE = pa.scalar("r"), pa.scalar(1, pa.uint64())
 
 
@@ -68,7 +71,25 @@ class Order:
 
     def place(self, batches: list[EventBatch]) -> list[EventBatch]:
         """Returns the batches of one run of records with their epochs and positions. May raise NeedsSlowPath."""
-        return batches and (self._place_at_once(batches) or self.place_in_turn(batches))
+        if not batches:
+            return []
+        if placed := self._place_at_once(batches):
+            return placed
+        if sum(map(len, batches)) < _WORTH_CUTTING or not (cuts := _around_snapshot(batches)):
+            return self.place_in_turn(batches)
+        pieces: list[list[EventBatch]] = [[] for _ in batches]
+        for start, stop in pairwise([0, *cuts, math.inf]):
+            own = {
+                index: piece for index, each in enumerate(batches) if (piece := _between(each, start, stop))
+            }
+            some = list(own.values())
+            placed = some and (self._place_at_once(some) or self.place_in_turn(some))
+            for index, piece in zip(own, placed, strict=True):
+                pieces[index].append(piece)
+        return [
+            each.with_columns(**{name: pa.concat_arrays([piece[name] for piece in own]) for name in _PLACED})
+            for each, own in zip(batches, pieces, strict=True)
+        ]
 
     def _place_at_once(self, batches: list[EventBatch]) -> list[EventBatch] | None:
         """Does what `place_in_turn` would, or returns None where the floor may rise or a mark lies ahead."""
@@ -182,3 +203,15 @@ class Order:
             self.furthest.offset + 1 if self.furthest else math.inf,
             self.last_by_lsn + 1 if self.last_by_lsn >= offset else math.inf,
         )
+
+
+def _around_snapshot(batches: list[EventBatch]) -> list[int]:
+    """Returns the offsets that follow the first and the last snapshot read. Mostly only that first raises the floor."""
+    reads = pa.concat_arrays([each["_offset"].filter(pc.equal(each["_op"], _SNAPSHOT)) for each in batches])
+    return [end.as_py() + 1 for end in pc.min_max(reads).values()] if len(reads) else []
+
+
+def _between(batch: EventBatch, start: float, stop: float) -> EventBatch:
+    """Returns those of its changes that have these offsets, with only what placing them needs."""
+    first, last = batch["_offset"].to_numpy().searchsorted([start, stop]).tolist()
+    return replace(batch, columns={name: column[first:last] for name, column in batch.columns.items()})

@@ -8,23 +8,36 @@ handles numbers, text and their unions with null, and hands any other field to f
 import io
 import re
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from textwrap import indent
 from typing import Any
 
 import fastavro
+import numpy as np
+from msgspec import Struct
 
 from pipeline.events.avro_references import inlined
 from pipeline.events.envelope import ORIGIN, Envelope, Expected, Source
 from pipeline.types.wire import avro_branch
 
 # `d` is the data and `p` the position in it. A number takes seven bits of each byte, and is zigzag encoded.
-_SIZE = "n = d[p]\nif n & 129: n, p = size(d, p)\nelse: n >>= 1; p += 1\n"
+_LONG = """\
+n = s = 0
+while (b := d[p]) > 127 and s < 63: n |= (b & 127) << s; s += 7; p += 1
+if b > 127: raise ValueError('a number that does not end')
+n |= b << s; p += 1
+"""
+_SIZE = f"""\
+if (n := d[p]) & 129:
+{indent(_LONG, " ")} if n & 1: raise ValueError('a negative size')
+else: p += 1
+n >>= 1
+"""
 _READ = {
     "null": "{} = None\n",
     "boolean": "{} = d[p] != 0; p += 1\n",
-    "long": "{}, p = long(d, p)\n",
+    "long": _LONG + "{} = (n >> 1) ^ -(n & 1)\n",
     "double": "{} = unpack('<d', d, p)[0]; p += 8\n",
     "string": _SIZE + "{} = d[p:(p := p + n)].decode()\n",
     "bytes": _SIZE + "{} = d[p:(p := p + n)]\n",
@@ -33,7 +46,8 @@ _SKIP = {"null": "pass\n", "long": "while d[p] > 127: p += 1\np += 1\n", "string
 _ALIKE = {"int": "long"}
 _SOURCE_TYPES = {"lsn": "long", "sequence": "string", "ts_ms": "long", "ts_us": "long"}
 _ON_SLOW_PATH = dict.fromkeys(ORIGIN, "string") | {"txId": "long"}
-_NUMBER = rb"[\x80-\xff]{0,9}+[\0-\x7f]"
+_NUMBER = rb"[\x80-\xff]{0,8}+[\0-\x7f]"  # of up to 63 bits
+_WEIGHTS = 128 ** np.arange(9)  # of its bytes
 # A pattern cannot count, so each length that fits in one byte is spelled out. A longer text does not match.
 _TEXT = b"(?>%b)" % b"|".join(rb"\x%02x.{%d}" % (2 * length, length) for length in range(64))
 _PLAIN = {"null": b"", "boolean": b".", "int": _NUMBER, "long": _NUMBER, "string": _TEXT}
@@ -43,16 +57,35 @@ _MOST_FIELDS = {0: 12, 1: 40}  # of a record, by its depth; else a small schema 
 Path = tuple[str, ...]
 
 
+class Outline(Struct, gc=False):
+    """An envelope with only the change's place for its source. Its numbers are left to `longs`."""
+
+    op: str
+    after: dict[str, Any] | None
+    before: Callable[[], dict[str, Any]] | None
+    lsn: bytes | None
+    txId: bytes | None
+    sequence: str | None
+
+
+def longs(encoded: Sequence[bytes | None]) -> list[int | None]:
+    """Decodes the numbers of many outlines, in a tenth of the time that each would take by itself."""
+    digits = np.array([each or b"" for each in encoded], "S9").view(np.uint8).reshape(-1, 9) & 127
+    zigzag = digits @ _WEIGHTS
+    numbers = ((zigzag >> 1) ^ -(zigzag & 1)).tolist()
+    return [number if each else None for each, number in zip(encoded, numbers, strict=True)]
+
+
 def envelope_reader(
     schema: dict[str, Any],
     named: dict[str, Any],
     start: int,
     whole: bool = True,
     expected: Expected | None = None,
-) -> Callable[[bytes], Envelope]:
+) -> Callable[[bytes], Any]:
     """`schema` is parsed, has no logical types, and `named` holds its definitions.
 
-    Unless `whole`, it is twice as fast, reads only the change's place of `source`, and may refuse a good record.
+    It gives an Envelope if `whole`. Else it gives an Outline, twice as fast, and may refuse a good record.
     Given what is `expected`, it does not read the source table's names, and refuses a record with others.
     """
     compiler = _Compiler(named, expected)
@@ -79,12 +112,16 @@ def envelope_reader(
         else:
             reading += compiler.value(kind, "op" if name == "op" else None)
     reading += "if p != len(d): raise ValueError('written with another schema')\n"
-    reading += (
-        f"return Envelope(op, after, Source({', '.join((*_SOURCE_TYPES, *origin))}, txId=txId), before)\n"
+    source = f"Source({', '.join((*_SOURCE_TYPES, *origin))}, txId=txId)"
+    made = (
+        f"Envelope(op, after, {source}, before)"
+        if whole
+        else "Outline(op, after, before, lsn, txId, sequence)"
     )
+    reading += f"return {made}\n"
     # Nothing of the schema is in this text: its names and types are looked up in `scope`.
     exec(code + "def read(d):\n" + _block(reading), compiler.scope)
-    read: Callable[[bytes], Envelope] = compiler.scope["read"]
+    read: Callable[[bytes], Any] = compiler.scope["read"]
     return read
 
 
@@ -96,12 +133,10 @@ class _Compiler:
         self._wanted = _SOURCE_TYPES | (_ON_SLOW_PATH if expected is None else {})
         self._expected = {name: _encoded(text) for name, text in expected or ()}
         self.scope: dict[str, Any] = {
-            "long": _long,
-            "size": _size,
             "other": _other,
             "unpack": struct.unpack_from,
         }
-        self.scope |= {"partial": partial, "Envelope": Envelope, "Source": Source}
+        self.scope |= {"partial": partial, "Envelope": Envelope, "Outline": Outline, "Source": Source}
 
     def value(
         self, kind: Any, into: str | None, record: Callable[[Any, str | None], str] | None = None
@@ -171,10 +206,11 @@ class _Compiler:
         rest = re.compile(pattern(record, self._named, groups, fixed=fixed), re.DOTALL)
         return (
             f"m = {self._constant(rest.match)}(d, p); p = m.end()\n"
-            "op = m['op'][1:].decode(); lsn = long(m['lsn'], 0)[0]\n"
+            "op = m['op'][1:].decode(); lsn = m['lsn']\n"
+            "if not lsn: raise ValueError('no lsn')\n"
             + "if sequence := m['sequence']: sequence = sequence[1:].decode()\n"
             * ("sequence" in rest.groupindex)
-            + "if txId := m['txId']: txId = long(txId, 0)[0]\n" * ("txId" in rest.groupindex)
+            + "txId = m['txId']\n" * ("txId" in rest.groupindex)
         )
 
     def _constant(self, value: Any) -> str:
@@ -191,24 +227,6 @@ def _encoded(text: str) -> bytes:
 
 def _block(lines: str) -> str:
     return indent(lines, " ")
-
-
-def _long(data: bytes, position: int) -> tuple[int, int]:
-    number = shift = 0
-    for byte in data[position : position + 10]:
-        if byte < 128:
-            number |= byte << shift
-            return (number >> 1) ^ -(number & 1), position + shift // 7 + 1
-        number |= (byte - 128) << shift
-        shift += 7
-    raise ValueError("a number that does not end")
-
-
-def _size(data: bytes, position: int) -> tuple[int, int]:
-    size, position = _long(data, position)
-    if size < 0:
-        raise ValueError("a negative size")
-    return size, position
 
 
 def _other(data: bytes, position: int, schema: Any) -> tuple[Any, int]:

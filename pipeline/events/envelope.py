@@ -59,9 +59,7 @@ class Schema:
     wires: dict[str, Wire]
     aliases: dict[str, list[str]] = field(default_factory=dict)
     opening: bytes = b""  # how its records begin: an Avro header, or JSON up to the payload
-    avro_reader: Callable[..., Callable[[bytes], Envelope]] | None = (
-        None  # `envelope_reader`, from `whole` on
-    )
+    avro_reader: Callable[..., Callable[[bytes], Any]] | None = None  # `envelope_reader`, from `whole` on
     cut: int = 0  # only of the format json-text, which describes no column: see text_format.py
 
 

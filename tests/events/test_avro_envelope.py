@@ -7,6 +7,7 @@ import fastavro
 import pytest
 
 from pipeline.events.avro import Writer, _without_annotations
+from pipeline.events.avro_envelope import longs
 from pipeline.events.decode import before_of
 from pipeline.events.envelope import Envelope
 from tests.support import recordings
@@ -67,3 +68,12 @@ def test_odd_names_and_types_stay_data_and_a_cut_record_is_refused():
     for damaged in (data[:-1], data[:100], data + b"\0"):
         with pytest.raises((ValueError, IndexError, EOFError)):
             writer.read(damaged, True)
+
+
+def test_numbers_read_together_are_those_that_fastavro_wrote():
+    def encoded(number):
+        fastavro.schemaless_writer(stream := io.BytesIO(), "long", number)
+        return stream.getvalue()
+
+    numbers = [sign * (2**bits - less) for bits in range(62) for less in (0, 1) for sign in (1, -1)]
+    assert longs([None, *map(encoded, numbers)]) == [None, *numbers]

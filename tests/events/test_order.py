@@ -48,3 +48,26 @@ def test_a_run_is_placed_as_its_changes_are(seed):
         assert order == one_by_one
         in_turn += watched.called
     assert in_turn < len(runs)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_so_is_one_that_is_cut_around_its_snapshot(seed, monkeypatch):
+    monkeypatch.setattr("pipeline.debezium.order._WORTH_CUTTING", 0)
+    changes, order = stream(Random(seed)), Order([Mark(300, seed % 2, 500)][: seed % 3])
+    for start in range(0, len(changes), 40):
+        batches, one_by_one, order = batches_of(changes[start : start + 40], 0), order.copy(), order.copy()
+        assert places(order.place(batches)) == places(one_by_one.place_in_turn(batches))
+        assert order == one_by_one
+
+
+def test_of_a_snapshot_and_the_changes_after_it_only_the_first_read_is_placed_by_itself():
+    ops = ["r"] * 600 + ["c", "u", "d"] * 200
+    lsns = [100 + offset * (op != "r") for offset, op in enumerate(ops)]
+    changes = [
+        Change(offset, op, {}, None, Source(lsn, sequence(lsn - 1, lsn)), lsn)
+        for offset, (op, lsn) in enumerate(zip(ops, lsns, strict=True))
+    ]
+    order, batches = Order([]), batches_of(changes, 0)
+    with patch.object(order, "place_in_turn", wraps=order.place_in_turn) as watched:
+        assert places(order.place(batches)) == places(Order([]).place_in_turn(batches))
+    assert [sum(map(len, call.args[0])) for call in watched.call_args_list] == [1]
