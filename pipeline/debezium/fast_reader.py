@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import suppress
 from itertools import chain, compress, groupby
 from operator import itemgetter, not_
+from types import NoneType
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
@@ -40,7 +41,7 @@ _BRACE = ord("}")
 _SOURCE_ORDER = "name", "ts_ms", "db", "sequence", "ts_us", "schema", "table", "txId", "lsn"
 _UNREAD = Envelope(op="")
 
-Getter = Callable[[str], Iterable[Any]]  # gives some rows' values of a field
+Getter = Callable[[str], Sequence[Any]]  # gives some rows' values of a field
 Flags = NDArray[np.bool_]
 
 
@@ -61,7 +62,7 @@ class _Sources(NamedTuple):
     """All that is kept of some events beside their rows, so that they are freed while they are in the cache."""
 
     ops: Sequence[str]
-    lsns: Sequence[int | None]
+    lsns: Sequence[int]
     sequences: Sequence[Any]
     transactions: Sequence[int | None]
     microseconds: Sequence[int]
@@ -106,7 +107,7 @@ class FastReader:
     ) -> None:
         """`plan` is for upserts. It takes only events of the `expected` source table, and their times if `timed`.
 
-        In a JSON upsert, a field of `encodings` must be NULL or of that type, and goes straight into Arrow.
+        In an upsert, a field of `encodings` must be NULL or of that type, and goes straight into Arrow.
         """
         schema, fields = plan.shape.schema, plan.shape.fields
         self.plan, self.encodings = plan, encodings
@@ -120,7 +121,6 @@ class FastReader:
         self._opening = schema.opening if schema else b""
         self._avro = schema.avro_reader(timed, expected) if schema and schema.avro_reader else None
         self._places = {field: place for place, field in enumerate(fields)}
-        self._encodings = {} if self._avro else encodings
         if not self._avro:
             key = {plan.shape.matched[name] for name in plan.shape.table.key}
             self._json, self._json_rows = _typed_json(
@@ -130,7 +130,7 @@ class FastReader:
     def read(self, messages: Sequence[Message], partition: int) -> OrdinaryChanges:
         """Raises NeedsSlowPath if none is ordinary, or too many are not."""
         wanted = self.plan.shape.needed
-        upserts, deletes = _Columns(wanted, self._encodings), _Columns(wanted)
+        upserts, deletes = _Columns(wanted, self.encodings), _Columns(wanted)
         tombstones: list[int] = []
         others: list[Message] = []
         seen = 0
@@ -241,7 +241,10 @@ class FastReader:
         for field, values in columns.values.items():
             values += getter(field)
         for field, pieces in columns.pieces.items():
-            pieces.append(pa.array(getter(field), ENCODINGS[self._encodings[field]]))
+            kind, given = self.encodings[field], getter(field)
+            # A union may have several types, and Arrow would convert some. JSON's decoder has refused them.
+            _require(not self._avro or set(map(type, given)) <= {kind, NoneType})
+            pieces.append(pa.array(given, ENCODINGS[kind]))
 
     def _sources(self, events: list[Any]) -> _Sources:
         if self._avro and not self._timed:
@@ -257,7 +260,7 @@ class FastReader:
 
     def _getter(self, rows: list[Any]) -> Getter:
         if self._avro:
-            return lambda field: map(itemgetter(field), rows)
+            return lambda field: list(map(itemgetter(field), rows))
         by_place = list(zip(*map(astuple, rows), strict=True))
         return lambda field: by_place[self._places[field]]
 

@@ -63,17 +63,16 @@ class Outline(Struct, gc=False):
     op: str
     after: dict[str, Any] | None
     before: Callable[[], dict[str, Any]] | None
-    lsn: bytes | None
-    txId: bytes | None
+    lsn: bytes
+    txId: bytes
     sequence: str | None
 
 
-def longs(encoded: Sequence[bytes | None]) -> list[int | None]:
-    """Decodes the numbers of many outlines, in a tenth of the time that each would take by itself."""
-    digits = np.array([each or b"" for each in encoded], "S9").view(np.uint8).reshape(-1, 9) & 127
-    zigzag = digits @ _WEIGHTS
-    numbers = ((zigzag >> 1) ^ -(zigzag & 1)).tolist()
-    return [number if each else None for each, number in zip(encoded, numbers, strict=True)]
+def longs(encoded: Sequence[bytes]) -> list[int]:
+    """Decodes the numbers of many outlines, far sooner than one by one. No bytes stand for 0."""
+    zigzag = (np.array(encoded, "S9").view(np.uint8).reshape(-1, 9) & 127) @ _WEIGHTS
+    numbers: list[int] = ((zigzag >> 1) ^ -(zigzag & 1)).tolist()
+    return numbers
 
 
 def envelope_reader(
@@ -205,12 +204,9 @@ class _Compiler:
         record = {"type": "record", "fields": fields}
         rest = re.compile(pattern(record, self._named, groups, fixed=fixed), re.DOTALL)
         return (
-            f"m = {self._constant(rest.match)}(d, p); p = m.end()\n"
-            "op = m['op'][1:].decode(); lsn = m['lsn']\n"
+            f"m = {self._constant(rest.match)}(d, p); p = m.end(); [{', '.join(rest.groupindex)}] = m.groups()\n"
             "if not lsn: raise ValueError('no lsn')\n"
-            + "if sequence := m['sequence']: sequence = sequence[1:].decode()\n"
-            * ("sequence" in rest.groupindex)
-            + "txId = m['txId']\n" * ("txId" in rest.groupindex)
+            "op = op[1:].decode(); sequence = sequence and sequence[1:].decode(); txId = txId or b''\n"
         )
 
     def _constant(self, value: Any) -> str:

@@ -76,4 +76,4 @@ def test_numbers_read_together_are_those_that_fastavro_wrote():
         return stream.getvalue()
 
     numbers = [sign * (2**bits - less) for bits in range(62) for less in (0, 1) for sign in (1, -1)]
-    assert longs([None, *map(encoded, numbers)]) == [None, *numbers]
+    assert longs([b"", *map(encoded, numbers)]) == [0, *numbers]
