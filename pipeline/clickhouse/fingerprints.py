@@ -1,14 +1,17 @@
 """What Postgres's catalog said of each table when its copy was last known to match. Here it is only text."""
 
+import math
 import time
 from collections.abc import Mapping
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import literal, literals
 
 TABLE = "fingerprints__0"
 RECENT_SECONDS = 5
+
+_last_loads: WeakKeyDictionary[Server, tuple[float, dict[str, dict[int, str]]]] = WeakKeyDictionary()
 
 
 def save(server: Server, table: str, generation: int, text: str) -> None:
@@ -38,15 +41,16 @@ def latest(server: Server, table: str, generation: int) -> str:
     )
 
 
-def recent(server: Server, table: str, generation: int) -> str:
-    """As `latest`, as of at most RECENT_SECONDS ago. All tables share the query."""
-    own = _load_in_period(server, time.monotonic() // RECENT_SECONDS).get(table, {})
+def recent(server: Server, table: str, generation: int, since: float = -math.inf) -> str:
+    """As `latest`, as of at most RECENT_SECONDS ago, and not before the monotonic time `since`.
+
+    All tables share the query.
+    """
+    now, (asked_at, texts) = time.monotonic(), _last_loads.get(server, (-math.inf, {}))
+    if asked_at < max(since, now - RECENT_SECONDS):
+        _last_loads[server] = now, (texts := load(server))
+    own = texts.get(table, {})
     return own.get(max((each for each in own if each <= generation), default=-1), "")
-
-
-@lru_cache(maxsize=1)
-def _load_in_period(server: Server, period: float) -> dict[str, dict[int, str]]:
-    return load(server)
 
 
 def saved_since(server: Server, tables: list[str]) -> dict[tuple[str, int], list[str]]:

@@ -36,6 +36,7 @@ class Rereader:
         self._target, self._layout, self._postgres = target, target.layout, postgres
         self._table = target.config.tables[self._layout.table]
         self._dsn = target.config.dsn() if target.config.reaches_postgres else ""
+        self._opened_at = time.monotonic()
         self._origins: Mapping[str, Origin] = {}
         self._origins_until = float("inf") if self._table.envelope == "outbox" else 0.0
         self._losses: dict[object, Losses] = {}  # by shape
@@ -117,10 +118,10 @@ class Rereader:
                 origins = {
                     name: origin_of(each) for name, each in self._postgres.run(self._dsn, read).items()
                 }
-        read_noted = fingerprints.recent if self._origins_until else fingerprints.latest
+        server, layout = self._target.server, self._layout
         self._origins_until = time.monotonic() + _CATALOG_SECONDS
         if not origins and (
-            text := read_noted(self._target.server, self._layout.table, self._layout.generation)
+            text := fingerprints.recent(server, layout.table, layout.generation, self._opened_at)
         ):
             origins = {each.name: origin_as_noted(each) for each in Fingerprint.parse(text).columns}
         return origins | {name: origins[field] for name, field in match_columns(self._table, origins).items()}
