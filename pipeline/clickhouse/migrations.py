@@ -1,12 +1,10 @@
 """Creates the databases and the bookkeeping tables, and brings older ones up to date."""
 
 import re
-from itertools import filterfalse
 
 from pipeline.clickhouse.growth import add_servers
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import FOLDER, literal, literals
-from pipeline.common.side_by_side import side_by_side
 from pipeline.errors import Fatal
 
 _ADDED = re.compile(r"ADD COLUMN IF NOT EXISTS `?(\w+)")
@@ -25,16 +23,10 @@ def migrate(server: Server) -> None:
     if (newest := max(applied, default=0)) > max(files):
         cause = f"{server.cdc_database} has format {newest}, and this brew-cdc knows only {max(files)}."
         raise Fatal("newer-format", cause, "Upgrade brew-cdc.")
-    lacking = [
-        statement
-        for number, own in statements.items()
-        for statement in own
-        if not _is_done(statement, server.subject(statement), columns, number in applied)
-    ]
-    # A new table depends on no other statement.
-    side_by_side(server.define, filter(_creates, lacking))
-    for statement in filterfalse(_creates, lacking):
-        server.define(statement)
+    for number, own in statements.items():
+        for statement in own:
+            if not _is_done(statement, server.subject(statement), columns, number in applied):
+                server.define(statement)
     server.insert("migrations", [{"number": number} for number in files if number not in applied])
 
 
@@ -44,11 +36,7 @@ def _is_done(statement: str, table: str, columns: dict[str, set[str]], applied: 
         return False
     if added := _ADDED.findall(statement):
         return columns.get(table, set()).issuperset(added)
-    return _creates(statement) or applied
-
-
-def _creates(statement: str) -> bool:
-    return statement.startswith("CREATE TABLE")
+    return statement.startswith("CREATE TABLE") or applied
 
 
 def _columns(server: Server, tables: set[str]) -> dict[str, set[str]]:
