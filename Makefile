@@ -28,7 +28,7 @@ test: .venv/dev-installed ## Run the tests but the longest; ARGS go to pytest, a
 	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder -m 'not long' $(ARGS)
 
 test-long: .venv/dev-installed ## Run the end-to-end tests that take about a minute each
-	$(BIN)/pytest --numprocesses 3 --dist worksteal -m long --hypothesis-seed $(SEED) $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long --hypothesis-seed $(SEED) $(ARGS)
 
 test-cluster: .venv/dev-installed ## Test on the cluster in BREW_CDC_TEST_CLUSTER; other suites too: TESTS=tests/direct
 	$(BIN)/pytest --on-cluster $(TESTS) $(ARGS)

@@ -212,6 +212,6 @@ def _around_snapshot(batches: list[EventBatch]) -> list[int]:
 
 
 def _between(batch: EventBatch, start: float, stop: float) -> EventBatch:
-    """Returns those of its changes that have these offsets, with only what placing them needs."""
+    """Returns those of its changes that have these offsets. Their values are not cut, since placing reads none."""
     first, last = batch["_offset"].to_numpy().searchsorted([start, stop]).tolist()
     return replace(batch, columns={name: column[first:last] for name, column in batch.columns.items()})

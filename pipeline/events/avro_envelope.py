@@ -131,11 +131,8 @@ class _Compiler:
         self._named = named
         self._wanted = _SOURCE_TYPES | (_ON_SLOW_PATH if expected is None else {})
         self._expected = {name: _encoded(text) for name, text in expected or ()}
-        self.scope: dict[str, Any] = {
-            "other": _other,
-            "unpack": struct.unpack_from,
-        }
-        self.scope |= {"partial": partial, "Envelope": Envelope, "Outline": Outline, "Source": Source}
+        self.scope: dict[str, Any] = {"other": _other, "unpack": struct.unpack_from, "partial": partial}
+        self.scope |= {"Envelope": Envelope, "Outline": Outline, "Source": Source}
 
     def value(
         self, kind: Any, into: str | None, record: Callable[[Any, str | None], str] | None = None

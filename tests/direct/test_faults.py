@@ -102,6 +102,7 @@ def test_a_long_load_holds_no_wal_and_keeps_large_values_that_change_meanwhile(c
 @pytest.mark.thorough
 def test_a_restored_clickhouse_and_a_lost_slot_are_made_up_for(copy, tmp_path):
     copy.set_up(TABLES + OUTBOX + "CREATE TABLE recorded (id int PRIMARY KEY)", recorded={"history": True})
+    eventually(lambda: [copy.freshness(name)["trusted"] for name in ("outbox", "recorded")], [True, True])
     server = copy.site.clickhouse
     data, backup = server.directory / "data", tmp_path / "backup"
     server.kill()

@@ -59,6 +59,8 @@ def test_the_views_equal_postgres_after_a_load_a_kill_a_reset_and_a_crash_of_deb
         read_topic(kafka, outbox.outbox_topic("customer"), outbox_rows() + count_changes(100) - 1)
         site.command("load", "--rows", 20)
         wait_until_equal()
+        assert site.conditions().keys() == {("customers", "connector-restarted")}
+        site.command("verify", "customers", "--repair")
         assert third.stop() == 0
 
     assert (site.dead_letters(), site.conditions()) == ([], {})

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import psycopg
 from msgspec.structs import replace
 
-from pipeline.clickhouse import conditions, freshness, restarts
+from pipeline.clickhouse import catalog, conditions, freshness, restarts
 from pipeline.clickhouse.condition_kinds import DRIFT, HISTORY_UNSURE, gap_notices
 from pipeline.clickhouse.failures import Missing
 from pipeline.clickhouse.migrations import migrate
@@ -18,7 +18,7 @@ from pipeline.config.settings import Config
 from pipeline.errors import Problem
 from pipeline.events.names import match_columns
 from pipeline.privacy.rules import Drop
-from pipeline.rows.layout import rule_of
+from pipeline.rows.layout import changes_source, rule_of
 from pipeline.source import zone
 from pipeline.source.connector_settings import SourceTable, signal_table
 from pipeline.source.fingerprint import read_fingerprints
@@ -155,6 +155,8 @@ def note_gaps(server: Server, found: Inspection, causes: Mapping[str, str]) -> N
             and not found.tables[name].moves
             and not conditions.open_conditions(server, name, HISTORY_UNSURE)
             and freshness.read(server).get(name, freshness.Freshness()).begun
+            # A move gives it the other source's baseline just before the catalog tells of the move.
+            and not changes_source(catalog.load(server, name).live or live, seen.config.tables[name])
         ):
             conditions.add(server, notices)
 

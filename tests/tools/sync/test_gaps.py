@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 from msgspec.structs import replace
 
-from pipeline.clickhouse import conditions, freshness, tables
+from pipeline.clickhouse import catalog, conditions, freshness, tables
 from pipeline.clickhouse.condition_kinds import HISTORY_UNSURE, INCOMPLETE, LOSSY_SOURCE, SNAPSHOT_REPEATED
 from pipeline.commands import verify
 from pipeline.tools.check import source_faults
@@ -102,6 +102,14 @@ def mend_a_lossy_connector(source):
     source_faults.record(source.config.model_copy(update={"connect": connect}), source.server, [])
 
 
+def move_during_a_look(source):
+    found = source.inspect()
+    catalog.add(
+        source.server, replace(found.survey.live("recorded"), stream="postgres:public.recorded", moves=1)
+    )
+    drift.note_gaps(source.server, found, {"recorded": "its place in the publication has changed"})
+
+
 def add_a_column(source):
     source.sql("ALTER TABLE recorded ADD n int DEFAULT 3")
 
@@ -115,6 +123,7 @@ def add_a_column(source):
         (fail_over, ["recorded"]),
         (make_a_new_connector, ["recorded"]),
         (mend_a_lossy_connector, ["recorded"]),
+        (move_during_a_look, []),
         (add_a_column, []),
     ],
 )
