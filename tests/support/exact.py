@@ -62,10 +62,21 @@ class Play:
         """A command could mend other stories too. So stories that have one go first, each by itself."""
         self.start()
         alone = [[story] for story in self._stories if story.has_commands]
-        for act in [*alone, [story for story in self._stories if not story.has_commands]]:
-            for story in act:
-                self._go_on(story)
-            self._judge([story for story in act if story.name not in self.faults])
+        for act in alone:
+            self._play(act)
+        self._accept_gaps()
+        self._play([story for story in self._stories if not story.has_commands])
+
+    def _play(self, act):
+        for story in act:
+            self._go_on(story)
+        self._judge([story for story in act if story.name not in self.faults])
+
+    def _accept_gaps(self):
+        """A story that drops the shared publication leaves a gap in the histories of the others."""
+        for row in self.site.sql("SELECT notice FROM $db.freshness"):
+            if cure := re.search(r"`brew-cdc (verify [^`]*--accept-history)`", row["notice"]):
+                self.site.command(*shlex.split(cure[1]), input="y\n")
 
     def start(self, equal=()):
         """Plays the first halves, and returns once these tables, or else all, are copied and trusted."""
