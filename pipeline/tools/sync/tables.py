@@ -141,6 +141,8 @@ def _follow_stream(survey: Survey, name: str, relation: Relation | None, drift: 
         drift.uncaptured = True
     elif relation and (left_out := setup.left_out(relation, table, publication)):
         drift.note(f"the publication {publication} leaves out {left_out}", repair, _SEE_CHECK)
+        narrowings = (each for each in relation.narrowings if each.publication == publication)
+        drift.uncaptured |= any(each.filtered_by is not None for each in narrowings)
     elif relation and not drift.key and (lacking := setup.unidentified(relation, table, publication)):
         fault = "lacks its key" if table.key else "is not FULL"
         drift.note(f"the replica identity of {keys.listed(lacking)} {fault}", repair)

@@ -82,6 +82,14 @@ def publish_no_deletes(source):
     source.sql("ALTER PUBLICATION dbz_publication SET (publish = 'insert, update')")
 
 
+def publish_some_rows(source):
+    """The baseline is of the filtered publication, so that the filter alone is at fault."""
+    source.sql("ALTER PUBLICATION dbz_publication SET TABLE recorded WHERE (id > 5), plain")
+    seen = source.inspect().survey
+    now = {seen.place(name): baselines.Baseline.of(each) for name, each in seen.fingerprints.items()}
+    baselines.save(source.server, seen.config, now)
+
+
 def fail_over(source):
     seen = source.inspect().survey
     earlier = {seen.place(name): replace(each, timeline="0") for name, each in seen.baselines.items()}
@@ -120,6 +128,7 @@ def add_a_column(source):
         (lose_the_slot, ["recorded"]),
         (leave_the_publication, ["recorded"]),
         (publish_no_deletes, ["recorded"]),
+        (publish_some_rows, ["recorded"]),
         (fail_over, ["recorded"]),
         (make_a_new_connector, ["recorded"]),
         (mend_a_lossy_connector, ["recorded"]),
