@@ -3,6 +3,7 @@
 import pytest
 
 from pipeline.clickhouse import purge
+from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.target import open_target
 from pipeline.errors import Fatal
 from pipeline.tools.check.clickhouse import check_clickhouse
@@ -96,7 +97,8 @@ def test_servers_that_would_each_have_a_copy_are_refused(shop, cluster, replicas
         shop.opened()
     assert not any(node.value(f"EXISTS DATABASE {shop.name}_cdc") for node in cluster.servers)
 
-    # A balancer that keeps to one server until that fails
+    # A balancer that keeps to one server until that fails. The client is new: the first has met any one of them.
+    shop.server = Server(shop.server.settings)
     for node in replicas[:2]:
         cluster.nodes = [node]
         shop.server._connection = None
