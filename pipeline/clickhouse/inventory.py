@@ -18,6 +18,7 @@ from pipeline.clickhouse import (
 from pipeline.clickhouse.condition_kinds import Condition
 from pipeline.clickhouse.server import Server
 from pipeline.config.settings import Config
+from pipeline.debezium.order import Mark
 from pipeline.events.offsets import LedgerState
 from pipeline.rows.layout import Layout
 from pipeline.rows.suppression import bearing_on
@@ -57,7 +58,7 @@ class Inventory:
             self._columns,
             self._progress,
             self._conditions,
-            self._epochs,
+            self._last_marks,
             self._dead_letters,
             self._last_by_lsn,
         )
@@ -120,7 +121,16 @@ class Inventory:
         return [each for each in self._conditions if each.table == name]
 
     def epochs(self, name: str) -> dict[ledger.Place, int]:
-        return self._epochs[name]
+        return {place: mark.epoch for place, mark in self._last_marks[name].items()}
+
+    def marks_from(self, name: str, starts: dict[ledger.Place, int]) -> dict[ledger.Place, list[Mark]]:
+        """As `ledger.marks_from`. It asks ClickHouse only for partitions that have a mark ahead, or had none."""
+        last = self._last_marks[name]
+        asked = {
+            place: start for place, start in starts.items() if place not in last or last[place].offset > start
+        }
+        passed = {place: [last[place]._replace(offset=starts[place])] for place in starts.keys() - asked}
+        return passed | ledger.marks_from(self._server, name, asked)
 
     def open_letters(self, layout: Layout) -> dict[ledger.Place, dead_letters.Tally]:
         return self._dead_letters.get((layout.table, layout.generation), {})
@@ -168,8 +178,8 @@ class Inventory:
         return conditions.open_conditions(self._server)
 
     @cached_property
-    def _epochs(self) -> dict[str, dict[ledger.Place, int]]:
-        return ledger.epochs_by_table(self._server, self._names)
+    def _last_marks(self) -> dict[str, dict[ledger.Place, Mark]]:
+        return ledger.last_marks(self._server, self._names)
 
     @cached_property
     def _dead_letters(self) -> dead_letters.Tallies:

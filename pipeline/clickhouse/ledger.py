@@ -165,16 +165,17 @@ def last_by_lsn(server: Server, tables: list[str]) -> dict[tuple[str, Place], in
 
 def epochs(server: Server, table: str) -> dict[Place, int]:
     """The latest epoch of each partition that the table has ever read."""
-    return epochs_by_table(server, [table])[table]
+    return {place: mark.epoch for place, mark in last_marks(server, [table])[table].items()}
 
 
-def epochs_by_table(server: Server, tables: list[str]) -> dict[str, dict[Place, int]]:
-    found: dict[str, dict[Place, int]] = {table: {} for table in tables}
+def last_marks(server: Server, tables: list[str]) -> dict[str, dict[Place, Mark]]:
+    """By table, what is in force from each partition's last mark on."""
+    found: dict[str, dict[Place, Mark]] = {table: {} for table in tables}
     for row in server.query(
-        f"SELECT table, topic_id, partition, max(epoch) AS latest FROM {server.cdc}.version_marks "
-        f"WHERE table IN ({literals(tables)}) GROUP BY table, topic_id, partition"
+        "SELECT table, topic_id, partition, max(offset) AS since, max((epoch, floor)) AS mark "
+        f"FROM {server.cdc}.version_marks WHERE table IN ({literals(tables)}) GROUP BY table, topic_id, partition"
     ):
-        found[row["table"]][row["topic_id"], row["partition"]] = row["latest"]
+        found[row["table"]][row["topic_id"], row["partition"]] = Mark(row["since"], *row["mark"])
     return found
 
 

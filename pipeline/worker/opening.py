@@ -205,7 +205,7 @@ def load_orders(target: Target, starts: dict[Partition, int], inventory: Invento
             )
             conditions.warn(server, TOPIC_RECREATED.of(table, cause))
     ledger.add_marks(server, table, first_marks)
-    marks = ledger.marks_from(server, table, {p.by_id: offset for p, offset in starts.items()})
+    marks = inventory.marks_from(table, {p.by_id: offset for p, offset in starts.items()})
     return {
         each: Order(
             marks[each.by_id],

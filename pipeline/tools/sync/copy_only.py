@@ -21,7 +21,7 @@ def narrowed(plan: SyncPlan, server: Server, text: str) -> SyncPlan:
         name for work in plan.connectors if work.kind not in ("create", "skip") for name in work.tables
     }
     marked = {name for name, baseline in seen.baselines.items() if baseline.doubt == "gap"}
-    drift.doubt(server, found, unsent_now - marked, "gap")
+    drift.mark_gap(server, found, unsent_now - marked)
     steps = {
         name: step
         for name, step in plan.steps.items()

@@ -25,7 +25,7 @@ from pipeline.source.fingerprint import read_fingerprints
 from pipeline.source.slot_readers import slot_readers
 from pipeline.tools.init.plumbing import is_ignored
 from pipeline.tools.sync import baselines, column_ages, reused
-from pipeline.tools.sync.baselines import Baseline, Doubt, Known
+from pipeline.tools.sync.baselines import Baseline, Known
 from pipeline.tools.sync.changes import Drift, Repair
 from pipeline.tools.sync.columns import unlisted_at_first
 from pipeline.tools.sync.survey import Survey, has_other_wal, survey
@@ -112,7 +112,9 @@ def _record(server: Server, found: Inspection) -> None:
     if not seen.started:
         return
     # First, since the next baseline no longer shows the gap.
-    note_gaps(server, found, {name: _gap(seen, name, drift) for name, drift in found.tables.items()})
+    _distrust_histories(
+        server, found, {name: _gap(seen, name, drift) for name, drift in found.tables.items()}
+    )
     moved = {name: _next_baseline(seen, name, drift) for name, drift in found.tables.items()}
     known = _known(seen, words, {})
     baselines.save(
@@ -143,7 +145,7 @@ def _gap(seen: Survey, name: str, drift: Drift) -> str:
     )
 
 
-def note_gaps(server: Server, found: Inspection, causes: Mapping[str, str]) -> None:
+def _distrust_histories(server: Server, found: Inspection, causes: Mapping[str, str]) -> None:
     """Ends trust in each outbox or history that has a cause. One that is being set up or moved has missed nothing."""
     seen = found.survey
     for name, baseline in seen.baselines.items():
@@ -168,16 +170,19 @@ def confirm(server: Server, found: Inspection, name: str) -> None:
         baselines.save(server, seen.config, {seen.place(name): Baseline.of(seen.fingerprints[name])})
 
 
-def doubt(server: Server, found: Inspection, tables: Iterable[str], why: Doubt) -> None:
-    """They count as drifted until they are compared or loaded."""
-    seen, marked, names = found.survey, {}, found.survey.fingerprints.keys() & tables
-    if why == "gap":  # it may be a column's alone, which a history outlasts
-        outboxes = (name for name in names if seen.config.tables[name].envelope == "outbox")
-        note_gaps(server, found, dict.fromkeys(outboxes, UNCAPTURED))
+def mark_gap(server: Server, found: Inspection, tables: Collection[str], missed: str = "") -> None:
+    """The tables count as drifted until they are compared or loaded.
+
+    `missed` says why whole changes may be lacking. Without it the gap may be one column's, which a history outlasts.
+    """
+    seen, marked = found.survey, {}
+    names = seen.fingerprints.keys() & tables
+    outboxes = (name for name in names if seen.config.tables[name].envelope == "outbox")
+    _distrust_histories(server, found, dict.fromkeys(tables if missed else outboxes, missed or UNCAPTURED))
     for name in names:
         fallback = seen.fingerprints[name] if found.tables[name].config_fits else None
         if baseline := seen.baselines.get(name, fallback):
-            marked[seen.place(name)] = Baseline.of(baseline, why)
+            marked[seen.place(name)] = Baseline.of(baseline, "gap")
     baselines.save(server, seen.config, marked)
 
 
@@ -198,8 +203,7 @@ def before_new_connector(server: Server, found: Inspection, tables: Collection[s
     migrate(server)
     # A worker that started first has made the tables, but they are as empty as if it had not.
     filled = {name for name, each in freshness.read(server).items() if name in tables and not each.is_empty}
-    note_gaps(server, found, dict.fromkeys(filled, UNCAPTURED))
-    doubt(server, found, filled, "gap")
+    mark_gap(server, found, filled, UNCAPTURED)
     for name in seen.fingerprints.keys() & tables:
         if name not in filled and found.tables[name].config_fits:
             first[seen.place(name)] = Baseline.of(seen.fingerprints[name], "" if snapshot else "assumed")

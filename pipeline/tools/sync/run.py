@@ -156,10 +156,8 @@ class Sync:
         try:
             for each in source.needed() if plan.connectors else ():
                 found = drift.inspect(self.file.config, self.server, self.postgres)
-                if each.kind != "change":
-                    why = _SKIPPED if each.kind == "skip" else drift.UNCAPTURED
-                    drift.note_gaps(self.server, found, dict.fromkeys(each.tables, why))
-                drift.doubt(self.server, found, each.tables, "gap")
+                missed = {"change": "", "skip": _SKIPPED}.get(each.kind, drift.UNCAPTURED)
+                drift.mark_gap(self.server, found, each.tables, missed)
                 self.progress("", str(each).rstrip("."), 0, None)
                 with restarts.excused(config, self.server, self.postgres, each.connector.slot):
                     outcome.troubles += source.carry_out(each)

@@ -115,7 +115,7 @@ def move_during_a_look(source):
     catalog.add(
         source.server, replace(found.survey.live("recorded"), stream="postgres:public.recorded", moves=1)
     )
-    drift.note_gaps(source.server, found, {"recorded": "its place in the publication has changed"})
+    drift.mark_gap(source.server, found, ["recorded"], "its place in the publication has changed")
 
 
 def add_a_column(source):
