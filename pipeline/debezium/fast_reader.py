@@ -8,7 +8,7 @@ other record: it sets that aside for the slow path's `ChangeReader`.
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import chain, compress, groupby
+from itertools import chain, compress, groupby, repeat
 from operator import itemgetter, not_
 from types import NoneType
 from typing import Annotated, Any, Literal, NamedTuple
@@ -196,6 +196,8 @@ class FastReader:
 
     def _decoded(self, values: list[bytes]) -> tuple[list[Any], Tails | None]:
         """Returns _UNREAD for each that has another schema or shape. With tails, the events have only their rows."""
+        if not self._avro and (found := self._rows_and_tails(values)):
+            return found
         opening, length = self._opening, len(self._opening)
         if self._avro:
             values = [each if each.startswith(opening) else b"" for each in values]
@@ -203,8 +205,6 @@ class FastReader:
             values = [
                 each[length:-1] if each.startswith(opening) and each[-1] == _BRACE else b"" for each in values
             ]
-        if not self._avro and (found := self._rows_and_tails(values)):
-            return found
         events: list[Any] = []
         decoded = map(self._avro or self._json, values)
         while len(events) < len(values):
@@ -216,10 +216,16 @@ class FastReader:
 
     def _rows_and_tails(self, values: list[bytes]) -> tuple[list[Any], Tails] | None:
         """Returns the events with nothing but their rows, if all are ordinary and end alike."""
+        opening = self._opening
         with suppress(msgspec.MsgspecError, ValueError, RecursionError):
-            if len(values) >= _WORTH_A_MATRIX and (tails := read_tails(values, timed=self._timed)):
-                self._json(values[0])
-                events = self._json_rows(b"}\n".join([*map(itemgetter(slice(-tails.length)), values), b""]))
+            if (
+                len(values) >= _WORTH_A_MATRIX
+                and (tails := read_tails(values, timed=self._timed))
+                and (not opening or all(map(bytes.startswith, values, repeat(opening))))
+            ):
+                self._json(values[0][len(opening) : -1] if opening else values[0])
+                rows = map(itemgetter(slice(len(opening), -tails.length)), values)
+                events = self._json_rows(b"}\n".join([*rows, b""]))
                 return (events, tails) if len(events) == len(values) else None
         return None
 

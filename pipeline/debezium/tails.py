@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 _START = b',"source":{'
-_TAIL = re.compile(rb',"source":\{([^{}]*)\},"transaction":null,"op":"(\w)"(?:,"ts_\ws":\d+)*\}')
+# An event that comes with its schema ends in a second brace.
+_TAIL = re.compile(rb',"source":\{([^{}]*)\},"transaction":null,"op":"(\w)"(?:,"ts_\ws":\d+)*\}\}?')
 _NUMBER = re.compile(rb'"(ts_\ws|txId|lsn)":(\d{1,19})[,}]')
 _SEQUENCE = re.compile(rb'"sequence":"\[(?:null|\\"(\d{1,18})\\"),\\"(\d+)\\"\]"')
 _AS_ONES = bytes.maketrans(b"0123456789", b"1" * 10)

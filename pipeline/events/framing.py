@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from confluent_kafka import Message
@@ -66,8 +67,7 @@ def reframe(messages: Sequence[Message]) -> None:
 
     Headers are costly to read. Records that name their own format begin alike, so one of each beginning tells.
     """
-    values = list(filter(None, map(Message.value, messages)))
-    begin_alike = values and min(values)[:4] == max(values)[:4]  # since all others sort between these two
+    begin_alike = len(set(map(itemgetter(slice(4)), filter(None, map(Message.value, messages))))) == 1
     among = [next(filter(Message.value, reversed(messages))), messages[-1]] if begin_alike else messages
     unlike = {(message.value() or b"")[:4]: message for message in among}
     if not any(map(_frames, (*messages[:1], *unlike.values()))):

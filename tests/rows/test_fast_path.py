@@ -145,9 +145,10 @@ def test_both_ways_agree_on_a_mutated_record(format, data):
     is_fast_path(table, records[:1], [records[5], odd], undamaged=[records[5], good])
 
 
+@pytest.mark.parametrize("format", ["json", "json-schema"])
 @pytest.mark.parametrize("history", [False, True])
-def test_both_ways_agree_whichever_byte_of_a_tail_differs(history):
-    table, records = simulated("json", history)
+def test_both_ways_agree_whichever_byte_of_a_tail_differs(format, history):
+    table, records = simulated(format, history)
     first, good = [each for each in records[5:] if each.value][-2:]
     length = read_tails([first.value, good.value], timed=history).length
     taken = 0
@@ -157,6 +158,21 @@ def test_both_ways_agree_whichever_byte_of_a_tail_differs(history):
             taken += 1
             left_to_slow_path(table, records[:1], [first, odd])
     assert 100 < taken < length
+
+
+@pytest.mark.parametrize("format", ["json", "json-schema"])
+@pytest.mark.parametrize("end", [b"", b"}}"])
+def test_events_that_all_close_too_few_or_too_many_braces_are_not_ordinary(format, end):
+    table, records = simulated(format)
+    odd = [each._replace(value=each.value[:-1] + end) for each in records[5:] if each.value][-2:]
+    assert left_to_slow_path(table, records[:1], odd) == [0, 1]
+
+
+def test_an_event_with_another_schema_of_the_same_length_is_not_ordinary():
+    table, records = simulated("json-schema")
+    first, good = [each for each in records[5:] if each.value][-2:]
+    odd = good._replace(value=good.value.replace(b'"int64"', b'"int32"', 2))
+    assert left_to_slow_path(table, records[:1], [first, odd]) == [1]
 
 
 @pytest.mark.parametrize(
