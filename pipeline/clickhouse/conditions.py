@@ -27,6 +27,7 @@ class Milestone(StrEnum):
         "ties-applied"  # its ties, whose digest is the topic, were taken into account for the forgotten
     )
     COLUMNS = "columns"  # at the LSN that is its cause, the table had no column number above its partition
+    MENDED = "mended"  # a comparison ended a drift in which changes may have been missed
     NAMES_HELD = "names-held"  # no column had taken another's name
 
 

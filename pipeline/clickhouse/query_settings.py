@@ -33,6 +33,12 @@ FOR_VIEWS: dict[str, Any] = {
     # In a column of the type JSON, a text that looks like a time would be respelled, and lose its zone.
     **dict.fromkeys(("input_format_try_infer_dates", "input_format_try_infer_datetimes"), 0),
 }
+# Else a cast to JSON bends an array's values to a type that another row has: true to "true", or null to {}.
+FOR_JSON = {
+    **{f"input_format_json_read_{kind}_as_strings": 0 for kind in ("bools", "numbers", "arrays", "objects")},
+    "input_format_json_read_bools_as_numbers": 0,
+    "input_format_null_as_default": 0,
+}
 
 _ALWAYS = FOR_VIEWS | {
     # What a query gives
@@ -81,8 +87,9 @@ _ON_A_CLUSTER = {
     "distributed_ddl_output_mode": "throw_only_active",
     "replication_wait_for_inactive_replica_timeout": 0,
 }
-# A server may forbid these, so only the statements that need them ask.
+# Only the statements that need these ask for them. A server may forbid them, or an insert needs the default.
 _FOR_SOME = {
+    **{name: (re.compile(r", 'JSON'\)"), value) for name, value in FOR_JSON.items()},
     # Older servers call this type experimental, and ClickHouse Cloud refuses a query that asks for such a feature.
     "enable_time_time64_type": (re.compile(r"Time64(?<!DateTime64)"), 1),
     # The guard against dropping over 50 GB by mistake would keep a replaced table's values for ever.

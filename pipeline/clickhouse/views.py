@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pipeline.clickhouse import design, freshness, growth, sharded_views, sharding
-from pipeline.clickhouse.query_settings import FOR_VIEWS
+from pipeline.clickhouse.query_settings import FOR_JSON, FOR_VIEWS
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
 from pipeline.clickhouse.tables import HISTORY, HISTORY_OP, MOMENT, OURS, SYNCED_AT, comments
@@ -34,7 +34,6 @@ _READS_WHOLE = (
     "OR getSetting('max_rows_to_read') + getSetting('max_bytes_to_read') = 0 "
     "OR throwIf(1, 'Half a reading could show replaced rows. Set read_overflow_mode to throw.')"
 )
-_PINNED = ", ".join(f"{name} = {value!r}" for name, value in FOR_VIEWS.items())
 
 
 class Field(NamedTuple):
@@ -93,9 +92,12 @@ def publish(server: Server, layout: Layout, existing: dict[str, str]) -> bool:
 
 def ending(server: Server, layout: Layout | None) -> str:
     """Of every view's query. ClickHouse ignores the settings for a reader with `readonly = 1`."""
+    has_json = layout and any("JSON" in kind for kind in layout.design.types.values())
+    settings = FOR_VIEWS | FOR_JSON if has_json else FOR_VIEWS
+    pinned = ", ".join(f"{name} = {value!r}" for name, value in settings.items())
     if layout and server.is_sharded:
-        return f"WHERE {sharding.guard(server, layout)} AND ({_READS_WHOLE}) SETTINGS {_PINNED}"
-    return f"WHERE {_READS_WHOLE} SETTINGS {_PINNED}"
+        return f"WHERE {sharding.guard(server, layout)} AND ({_READS_WHOLE}) SETTINGS {pinned}"
+    return f"WHERE {_READS_WHOLE} SETTINGS {pinned}"
 
 
 def _publish_freshness(server: Server, known_digest: str | None) -> None:

@@ -99,7 +99,7 @@ def _fitting(values: pa.Array, own: Declared, declared: Declared) -> pa.Array:
 
 
 def _is_json_object(text: str) -> bool:
-    """Whether ClickHouse's JSON takes it: an object with each path once, whose numbers a double can hold."""
+    """Whether ClickHouse's JSON takes it: an object with each key and path once, whose numbers a double can hold."""
     try:
         document = json.loads(text, object_pairs_hook=tuple)
         _check_paths(document, 0)
@@ -119,6 +119,8 @@ def _paths(value: Any, path: tuple[str, ...], depth: int) -> Iterator[tuple[str,
     if depth > _MAX_JSON_DEPTH or (type(value) in (int, float) and not math.isfinite(value)):
         raise ValueError
     if type(value) is tuple:
+        if len(dict(value)) < len(value):
+            raise ValueError
         for key, inner in value:
             key.encode()  # which refuses half of a surrogate pair
             yield from _paths(inner, (*path, *filter(None, key.split("."))), depth + 1)

@@ -108,6 +108,8 @@ class Layout(Struct, frozen=True):
     next_horizon: tuple[int, int, int] = (0, 0, 0)
     # By physical name, the value of a change from before its column was added, as `packed_value` gives it.
     defaults: dict[str, bytes] = {}
+    # And an LSN at which the column was there. A change after it lacks the column only if that was dropped.
+    defaults_until: dict[str, int] = {}
 
     @property
     def keyless(self) -> bool:
@@ -251,6 +253,7 @@ def _merge(old: Layout, new: Layout) -> Layout:
         pause=max(old.pause, new.pause),
         stream=new.stream if new.moves > old.moves else old.stream,
         defaults=old.defaults | new.defaults,
+        defaults_until=old.defaults_until | new.defaults_until,
         moves=max(old.moves, new.moves),
         reshaped=old.reshaped or new.reshaped or bool(types and types != old.clickhouse_types()),
         horizon=max(old.horizon, new.horizon),

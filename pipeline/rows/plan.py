@@ -7,6 +7,7 @@ from types import NoneType
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pipeline.config.tables import type_objection
 from pipeline.errors import Halt, Unusable
@@ -173,7 +174,10 @@ class RowPlan:
         arrays["_deleted"] = repeated(self.shape.delete, pa.uint8(), len(changes))
         if not self._policy.layout.history:
             arrays.pop("_changed_at", None)
-        arrays |= {physical: pa.repeat(value, len(changes)) for physical, value in self._defaults.items()}
+        for physical, value in self._defaults.items():
+            until = pa.scalar(self._policy.layout.defaults_until.get(physical, 2**64 - 1), pa.uint64())
+            is_earlier = pc.less_equal(changes["_position"], until)
+            arrays[physical] = pa.repeat(value, 1).take(pc.if_else(is_earlier, 0, None))
         for name, plan in self.columns.items():
             source_field, array = self.shape.stored[name], None
             if source_field in changes.encoded:

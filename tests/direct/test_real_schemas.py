@@ -7,7 +7,10 @@ import tomlkit
 
 from tests.support.site import eventually
 
-ORDERS = "CREATE SCHEMA {0}; CREATE TABLE {0}.orders (id int PRIMARY KEY, doc jsonb, deleted_at timestamptz);"
+ORDERS = """
+    CREATE SCHEMA {0};
+    CREATE TABLE {0}.orders (id int PRIMARY KEY, doc jsonb, deleted_at timestamptz, tier int, code int);
+"""
 
 
 @pytest.mark.long
@@ -26,6 +29,8 @@ def test_tenants_with_soft_deletes_and_json(copy):
     assert first["where"] == {"deleted_at": {"null": True}}
     second["where"]["deleted_at"]["null"] = False
     first["columns"]["doc"] = {"type": "jsonb", "rule": "keep", "clickhouse_type": "JSON"}
+    first["columns"]["tier"]["rule"] = "drop"
+    second["columns"]["code"] = {"type": "integer", "rule": "bucket", "width": 100, "on_error": "null"}
     first |= {"history": True, "order_by": ["deleted_at"]}  # the order gives it a settled table
     copy.stage.share_config(tomlkit.dumps(config))
     site.command("sync", "--yes")
@@ -56,9 +61,20 @@ def test_tenants_with_soft_deletes_and_json(copy):
     copy.sql(ORDERS.format("t3"))
     said = site.command("status", "--check", code=1).stdout
     assert "t3.orders" in said and "other.x" not in said
-    site.command("sync", "--yes", "--accept")
-    assert site.rows("t3_orders", "id") == []
+    copy.sql("INSERT INTO t3.orders (id, tier, code) VALUES (1, 2, 345)")
+    assert "as in t1_orders" in site.command("sync", "--yes", "--accept").stdout
+    assert site.sql("SELECT * EXCEPT deleted_at FROM $db.t3_orders") == [{"id": 1, "code": "[300,400)"}]
     assert site.rows("t2_orders", "id") == [{"id": 2}]
+
+    arrays = '["x"]', '["x",true]', "[1]", "[true,2]", "[[1]]", "[null]", '[{"c":1}]', '[{"c":1},null]'
+    added = (f"""({10 + n}, '{{"a": {{"b": {text}}}}}')""" for n, text in enumerate(arrays))
+    copy.sql(f"INSERT INTO t1.orders VALUES {', '.join(added)}")
+    wanted = [{"doc": f'{{"a":{{"b":{text}}}}}'} for text in arrays]
+    documents = "SELECT toJSONString(doc) AS doc FROM $db.t1_orders WHERE id >= 10 ORDER BY id"
+    eventually(lambda: site.sql(documents), wanted)
+    site.command("rebuild", "t1_orders", "--from-stored")  # now they are in the settled table
+    assert site.sql(documents) == wanted
+    assert "t1_orders: equal" in site.command("verify", "t1_orders").stdout
 
     copy.sql("INSERT INTO t1.orders VALUES (4, '[1]', NULL)")
     eventually(lambda: [each[1:] for each in site.dead_letters()], [("doc", "does_not_fit")])

@@ -25,7 +25,7 @@ def copy(request, tmp_path_factory, postgres):
         filled = (
             "CREATE TABLE {0} (id int PRIMARY KEY, n int); INSERT INTO {0} SELECT generate_series(1, 500), 1"
         )
-        made.draft(";".join(map(filled.format, TABLES)), kept={"history": True})
+        made.draft(";".join(map(filled.format, TABLES)), kept={"history": True, "synced_at": True})
         stage.share_config(tomlkit.dumps(stage.site.config))  # the worker must see what `sync` writes
         stage.site.command("sync", "--yes")
         made.start_worker()
@@ -98,3 +98,53 @@ def test_a_default_that_no_row_has_any_more_does_not_stay(copy):
     assert copy.site.value("SELECT count(retries) FROM $db.plain") == 0
     copy.start_worker()
     copy.ends_right(*TABLES)
+
+
+def test_a_change_that_was_missed_while_the_column_had_no_rule_is_not_given_the_default(copy):
+    copy.site.command("sync", "--dry-run")
+    copy.sql("ALTER TABLE plain ADD weight int DEFAULT 3")
+    [(publication,)] = copy.sql("SELECT pubname FROM pg_publication")
+    copy.sql(f"ALTER PUBLICATION {publication} DROP TABLE plain")
+    copy.sql("UPDATE plain SET weight = 7 WHERE id = 2")
+    assert "plain: it is equal" in copy.site.command("sync", "--yes", code=None).stdout
+    copy.site.command("sync", "--accept", "--yes")
+    copy.ends_right(*TABLES)
+
+
+@pytest.mark.parametrize("looks", [pytest.param(0, marks=pytest.mark.thorough), 1])
+def test_a_migration_that_is_undone_and_run_again_leaves_no_value_of_the_first_column(copy, looks):
+    name, config = f"level_{looks}", tomlkit.parse(copy.file.read_text())
+    config["tables"]["plain"]["columns"][name] = {"type": "integer", "rule": "keep"}
+    copy.file.write_text(tomlkit.dumps(config))
+    copy.stage.worker.stop()
+    copy.start_worker()
+    steps = [f"ALTER TABLE plain ADD {name} int; UPDATE plain SET {name} = 9 WHERE id = 1"]
+    steps.append(f"ALTER TABLE plain DROP {name}")
+    for number, step in enumerate(steps):
+        copy.sql(step)
+        eventually(lambda: copy.site.value(f"SELECT sum({name}) FROM $db.plain"), 9)
+        if number == looks:
+            copy.site.command("status", code=None)
+    copy.sql(f"ALTER TABLE plain ADD {name} int")
+    copy.site.command("sync", "--accept", "--yes")
+    copy.ends_right(*TABLES)
+
+
+def test_a_default_moves_the_stamps_of_the_rows_and_ends_with_its_column(copy):
+    copy.site.command("sync", "--dry-run")
+    before = copy.site.value("SELECT max(_synced_at) FROM $db.kept")
+    copy.sql("ALTER TABLE kept ADD stage int DEFAULT 3")
+    assert "kept: added its new columns" in copy.site.command("sync", "--accept", "--yes").stdout
+    assert copy.site.value("SELECT min(_synced_at) FROM $db.kept") > before
+
+    copy.sql("UPDATE kept SET stage = 8 WHERE id = 500")
+    copy.sql(
+        "ALTER TABLE kept DROP stage; UPDATE kept SET n = 2 WHERE id = 500; INSERT INTO kept VALUES (502)"
+    )
+    copy.stage.settle()
+    copy.site.command("sync", "--yes")
+    stages = (
+        "SELECT groupArray([stage]) FROM (SELECT * FROM $db.kept_history WHERE id = {} ORDER BY valid_from)"
+    )
+    eventually(lambda: copy.site.value(stages.format(500))[-3:], [[3], [8], [None]])
+    assert copy.site.value(stages.format(502)) == [[None]]

@@ -13,7 +13,7 @@ import psycopg
 import pyarrow as pa
 from msgspec.structs import replace
 
-from pipeline.clickhouse import barrier, parts, tables
+from pipeline.clickhouse import barrier, catalog, parts, tables
 from pipeline.clickhouse.erasure.erase import restart_copy
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers
@@ -75,18 +75,19 @@ def backfill(
     """Says whether every row now has its values of these columns. It can be done again."""
     if not (way := shortcut(server, seen, name, columns)):
         return False
-    target = open_target(server, seen.config, name)
+    target, now = open_target(server, seen.config, name), column_ages.moment(postgres).lsn
     reader = TableReader(postgres, seen.config.tables[name], target.policy)
     names = [own for own, attribute in reader.attributes.items() if attribute.name in columns]
     values = _defaults(reader, target, names, list(seen.fingerprints[name].parts))
-    if values is None:
+    if values is None or not now:
         return False
-    live = replace(
-        target.layout, defaults={physical: packed_value(each) for physical, each in values.items()}
-    )
+    packed = {physical: packed_value(each) for physical, each in values.items()}
+    live = replace(target.layout, defaults=packed, defaults_until=dict.fromkeys(values, now))
     barrier.announce(server, live)  # from here on, a change that lacks one of them is stored with its default
     if values:
         _set(target, values, way.lsn)
+    if values and live.design.synced_at:  # as a new design does, it changes rows that were stored long before
+        catalog.add(server, replace(live, design_switches=live.design_switches + 1))
     with (
         closing(CatchUp(postgres, seen.config, PATIENCE_SECONDS, RESTART_SECONDS)) as catch_up,
         closing(Comparison(seen.config, name, server, postgres, catch_up, progress)) as comparison,

@@ -167,6 +167,8 @@ def confirm(server: Server, found: Inspection, name: str) -> None:
     """For a table whose rows were found equal after `found` was read. Call `find_drift` after it."""
     seen, drift = found.survey, found.tables[name]
     if drift.config_fits and not drift.unsent and name in seen.fingerprints:
+        if drift.repair >= Repair.COMPARE:
+            conditions.note(server, conditions.Milestone.MENDED, [name])
         baselines.save(server, seen.config, {seen.place(name): Baseline.of(seen.fingerprints[name])})
 
 

@@ -152,6 +152,6 @@ def edit_words(edit: Edit) -> list[str]:
         if name in ("ties", "indexes", "where"):
             words.append(f"make its {name} follow Postgres's names")
         else:
-            shown = ", ".join(value) if isinstance(value, list) else value
+            shown = (", ".join(value) or "[]") if isinstance(value, list) else value
             words.append(f"remove {name}" if value is None else f"set {name} to {shown}")
     return words

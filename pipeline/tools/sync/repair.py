@@ -19,7 +19,7 @@ from pipeline.errors import Unavailable
 from pipeline.source.fingerprint import Fingerprint, read_fingerprints
 from pipeline.tools import redesign
 from pipeline.tools.rebuild.direct import rebuild_from_postgres
-from pipeline.tools.sync import defaults, drift
+from pipeline.tools.sync import column_ages, defaults, drift
 from pipeline.tools.sync.changes import Repair
 from pipeline.tools.sync.plan import Action
 from pipeline.tools.verify.catch_up import PATIENCE_SECONDS, RESTART_SECONDS
@@ -59,6 +59,7 @@ class Repairer:
                 return done
             # A backfill that gave up may have left its default in rows that have NULL in Postgres.
             is_blank = only_new and not (live and live.defaults)
+            is_blank = is_blank and not column_ages.may_reuse_a_name(self.edited.survey, name, filled)
             if backfilled or (is_blank and self._are_null(name, filled)):
                 self._confirm(name)
                 return "added its new columns"
