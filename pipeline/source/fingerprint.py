@@ -5,7 +5,7 @@ row's `xmin` serves as its version, so a change shows even after it was undone. 
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from typing import Any, Self
 
@@ -50,10 +50,17 @@ class Fingerprint(msgspec.Struct, frozen=True):
     published: tuple[str, ...]  # the catalog rows that publish it
     system: str  # another cluster gives the same numbers to other things
     timeline: str
+    unique: dict[
+        int, tuple[int, ...]
+    ] = {}  # the column numbers of each unique constraint or index, by its oid
 
     @property
     def text(self) -> str:
         return msgspec.json.encode(self).decode()
+
+    def enforcing(self, numbers: Set[int]) -> set[int]:
+        """Returns the constraints and indexes that keep these columns unique."""
+        return {oid for oid, own in self.unique.items() if numbers >= set(own)}
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -69,6 +76,12 @@ _TABLES = """
 _COLUMNS = """
     SELECT attrelid, attnum, attname, atttypid, atttypmod, attgenerated <> '' FROM pg_attribute
     WHERE attrelid = ANY(%s::oid[]) AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+"""
+# A constraint outlasts a REINDEX CONCURRENTLY, and its index does not.
+_UNIQUE = """
+    SELECT indrelid, coalesce(c.oid, indexrelid), (indkey::int2[])[:indnkeyatts - 1] FROM pg_index
+    LEFT JOIN pg_constraint c ON conindid = indexrelid AND contype IN ('p', 'u')
+    WHERE indrelid = ANY(%s::oid[]) AND indisunique AND indisvalid AND indpred IS NULL ORDER BY 2
 """
 # Also under the arrays and domains that are built on an enum.
 _LABELS = """
@@ -122,6 +135,7 @@ def read_fingerprints(
         oids = [oid for oid, *_ in found.values()]
         labels = enum_labels(postgres)
         columns, parts = _columns(postgres, oids), _parts(postgres, oids)
+        unique = _unique(postgres, oids)
         published = _published(postgres, config.publication, oids)
         system = _if_allowed(postgres, "SELECT system_identifier::text FROM pg_control_system()")
         timeline = _if_allowed(postgres, "SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)")
@@ -134,7 +148,7 @@ def read_fingerprints(
             parts[oid],
             tuple(sorted(published[oid])),
         )
-        return Fingerprint(source, oid, named, *own, system, timeline)
+        return Fingerprint(source, oid, named, *own, system, timeline, unique[oid])
 
     return {name: fingerprint(name, source) for name, source in sources.items() if source in found}
 
@@ -147,6 +161,13 @@ def _columns(postgres: psycopg.Connection, oids: list[int]) -> dict[int, list[Co
     for oid, number, name, kind, modifier, generated in postgres.execute(_COLUMNS, [oids]):
         columns[oid].append(Column(number, name, kind, modifier, generated, labels[kind]))
     return columns
+
+
+def _unique(postgres: psycopg.Connection, oids: list[int]) -> dict[int, dict[int, tuple[int, ...]]]:
+    found: dict[int, dict[int, tuple[int, ...]]] = defaultdict(dict)
+    for table, rule, numbers in postgres.execute(_UNIQUE, [oids]):
+        found[table][rule] = tuple(numbers)
+    return found
 
 
 def enum_labels(postgres: psycopg.Connection) -> dict[int, str]:

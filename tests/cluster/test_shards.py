@@ -13,6 +13,7 @@ from pipeline.clickhouse.failures import Stale
 from pipeline.clickhouse.migrations import migrate
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.upkeep import settled
+from pipeline.clickhouse.upkeep.erasing import empty_settled
 from pipeline.clickhouse.upkeep.keep_up import keep_up
 from pipeline.errors import Fatal
 from pipeline.rows.layout import new_layout
@@ -96,6 +97,19 @@ def test_every_server_shows_the_whole_table(site, shards):
     site.produce([event("t", lsn=10**12 + 1), event("c", memo(7), lsn=10**12 + 2)], "memos")
     site.run()
     assert all(on(site, node, "SELECT * FROM $db.memos") == [memo(7)] for node in site.clickhouse.servers)
+
+
+@pytest.mark.core
+def test_a_settled_table_is_emptied_on_every_shard(site, shards):
+    store_memos(site, order_by=["note"])
+    server = Server(site.loaded_config().clickhouse)
+    keep_up(server, "memos", at_once=True)
+    (name,) = settled.existing(server, "memos")
+    assert all(ids_by_shard(site, name))
+
+    empty_settled(server, catalog.load(server, "memos").live)
+    assert not any(ids_by_shard(site, name))
+    assert site.rows("memos", "*") == [memo(id) for id in IDS]
 
 
 def test_each_shard_keeps_up_and_purges_its_own_rows(site, shards):

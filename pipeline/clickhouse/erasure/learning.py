@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Callable, Collection, Iterator
 
-from pipeline.clickhouse import conditions, suppressed
+from pipeline.clickhouse import catalog, conditions, suppressed
 from pipeline.clickhouse.condition_kinds import INCOMPLETE
 from pipeline.clickhouse.erasure import stored
 from pipeline.clickhouse.erasure.copies import Copies, Copy
-from pipeline.clickhouse.erasure.erase import erase
+from pipeline.clickhouse.erasure.erase import erase, restart_rebuilds
 from pipeline.clickhouse.erasure.lifetime import Claim
 from pipeline.clickhouse.erasure.trail import Trail
 from pipeline.clickhouse.target import Target
@@ -34,8 +34,19 @@ def before_storing(target: Target, batch: Collection[VersionedRows]) -> None:
         trail.claim(own.name, [*claims, *_claims(own, trail.suppression, moves)])
 
     _withdraw_mistakes(own, moves)
-    if claims or any(_claims(own, target.policy.suppression, moves)):
+    if any(_claims(own, target.policy.suppression, moves)):
+        before = suppressed.tag_lists(target.server, [own.name], {})
         _erase(own, subject)
+        if suppressed.tag_lists(target.server, [own.name], before) != before:
+            _restart_snapshot(target)
+    elif claims:
+        _erase(own, subject)
+
+
+def _restart_snapshot(target: Target) -> None:
+    """One that was taken after a forgotten row had left its key has left out whoever took that key."""
+    if (shadow := catalog.load(target.server, target.layout.table).shadow) and shadow.from_snapshot:
+        restart_rebuilds(target.server, [shadow.table])
 
 
 def after_storing(target: Target, batch: Collection[VersionedRows]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from pipeline.clickhouse import barrier, parts, tables, views
+from pipeline.clickhouse.erasure import links
 from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers, literal
 from pipeline.clickhouse.target import Target
@@ -17,7 +18,6 @@ from pipeline.clickhouse.version_sql import UNPACKED
 from pipeline.events.cuts import loaded_position
 from pipeline.rows.arrow import row_schema, rows_of, tuples
 from pipeline.rows.forgotten import Identifier, Move, Values, last_place, place_of_row
-from pipeline.rows.origins import LEFT, MOVED
 from pipeline.rows.suppression import NOW, place_of
 from pipeline.rows.version import REPAIR_BITS, Version, versions_of
 
@@ -131,12 +131,6 @@ def live_holders(
     return list(zip(tuples(rows, key), tuples(rows, columns), strict=True))
 
 
-def has_moves(target: Target) -> bool:
-    """Says whether any row of the table is known to have changed its key."""
-    server, journal = target.server, target.layout.physical + tables.MOVED
-    return tables.tracks_origins(server, target.layout) and parts.has_row(server, journal, f"_op = '{LEFT}'")
-
-
 def moves(target: Target, key: Sequence[str], keys: Collection[Values], *, in_journal: bool) -> list[Move]:
     """The key changes from and to these keys: those `in_journal`, and the older ones that a history shows."""
     layout, server, found = target.layout, target.server, []
@@ -144,7 +138,7 @@ def moves(target: Target, key: Sequence[str], keys: Collection[Values], *, in_jo
     sources = {tables.HISTORY: ("_epoch, _lsn", "_op != 'r'", "_deleted")} if layout.history else {}
     sources = {} if layout.offset_ordered else sources
     if in_journal:
-        sources[tables.MOVED] = "_record, _partition", f"_op IN ('{LEFT}', '{MOVED}')", f"_op = '{LEFT}'"
+        sources[tables.MOVED] = "_record, _partition", links.IS_LINK, links.LEAVES
     for suffix, (event, half, leaves) in sources.items() if keys else ():
         rows = f"FROM {server.whole(layout.physical + suffix)} WHERE {half}"
         query = (

@@ -37,7 +37,7 @@ class Findings:
     # Their versions of keys that others have had too, and of those keys the ones that they had last.
     single: dict[str, set[Single]] = field(default_factory=_BY_TABLE)
     last_held: dict[str, set[Values]] = field(default_factory=_BY_TABLE)
-    # Their versions of rows that are somebody else's now.
+    # Their versions of rows with another owner or key now.
     moved: dict[str, set[Single]] = field(default_factory=_BY_TABLE)
     rows: dict[str, set[Values]] = field(default_factory=_BY_TABLE)  # each row once, under its last key
     shared: dict[str, set[Values]] = field(default_factory=_BY_TABLE)  # rows that others point at too

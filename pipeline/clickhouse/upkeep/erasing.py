@@ -20,8 +20,9 @@ def purge_settled(server: Server, layout: Layout, more_keys: str = "") -> None:
 
 def empty_settled(server: Server, layout: Layout) -> None:
     """After a mutation of stored values, which no round would notice. The next one fills it anew."""
-    for name in settled.existing(server, layout.physical):
-        rounds.evict(server, name, None)
+    for shard in server.shards:
+        for name in settled.existing(shard, layout.physical):
+            rounds.evict(shard, name, None)
 
 
 @contextmanager

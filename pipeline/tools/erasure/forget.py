@@ -8,9 +8,10 @@ from functools import cached_property, partial
 
 from pipeline.clickhouse import catalog, renamed, suppressed
 from pipeline.clickhouse.erasure import erase as erasing
-from pipeline.clickhouse.erasure import pending, search, stored
+from pipeline.clickhouse.erasure import pending, search
 from pipeline.clickhouse.erasure.copies import Copies, Copy
 from pipeline.clickhouse.erasure.exported import Exported, adopt
+from pipeline.clickhouse.erasure.links import has_links
 from pipeline.clickhouse.erasure.trail import Trail
 from pipeline.clickhouse.server import Server
 from pipeline.config.settings import Config
@@ -49,7 +50,7 @@ class Tally:
     """Counts by table, which name nobody."""
 
     removed: dict[str, int] = field(default_factory=dict)
-    earlier: dict[str, int] = field(default_factory=dict)  # versions of rows that are somebody else's now
+    earlier: dict[str, int] = field(default_factory=dict)  # versions of rows with another owner or key now
     shared: dict[str, int] = field(default_factory=dict)  # rows that stay, since others point at them too
     blanked: dict[str, int] = field(default_factory=dict)  # others' rows, which lose the person's values
     matched: set[str] = field(default_factory=set)  # the tables that have anything of the person
@@ -121,8 +122,15 @@ class People:
                 "Postgres could not be asked for the person's addresses and foreign keys, so rows may have been "
                 f"missed. {self.source.failure} Then run this again."
             )
+        (name,) = self._tables
+        relation = (self.source.relations or {}).get(self._config.tables[name].source_table(name))
+        if relation and relation.partitioned:
+            made.warnings.add(
+                f"{name} is partitioned, and a row that moves to another partition counts as another person's. "
+                "Name each key that they have had, and delete their row in Postgres."
+            )
         if not made.matched:
-            made.warnings.add(f"No row of {self._tables[0]} matches. Check the spelling.")
+            made.warnings.add(f"No row of {name} matches. Check the spelling.")
         return made
 
 
@@ -257,7 +265,7 @@ class Surroundings:
     def _may_have_changed_hands(self, copy: Copy, people: list[Person]) -> bool:
         """Says whether somebody is named by a key that a row has moved to unread, or in a table where rows move."""
         keys = {finding.identifier_of(copy, each).stored for each in people if tuple(each.values) == copy.key}
-        if not keys or stored.has_moves(copy.target):
+        if not keys or has_links(copy.target.server, copy.target.layout):
             return bool(keys)
         return self._has_kafka and any(
             m.new.stored in keys for m in unread_key_changes(self._connections, copy.target)

@@ -70,7 +70,9 @@ def findings(made: dict[str, Any]) -> list[str]:
         earlier, shared = made["earlier_versions"].get(table), made["kept_shared"].get(table)
         lines.append(f"  {table}: {counted(count, 'row')}")
         if earlier:
-            lines[-1] += f", and {counted(earlier, 'earlier version')} of rows that are somebody else's now"
+            lines[-1] += (
+                f", and {counted(earlier, 'earlier version')} of rows that have another owner or key now"
+            )
         if blanked := made["blanked"].get(table):
             lines[-1] += f", and the person's values in {counted(blanked, 'other row')}"
         if shared:

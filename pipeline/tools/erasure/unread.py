@@ -7,8 +7,7 @@ from typing import Any
 
 from confluent_kafka import Message
 
-from pipeline.clickhouse import catalog, ledger, suppressed, tables
-from pipeline.clickhouse.erasure.erase import restart_rebuilds
+from pipeline.clickhouse import catalog, ledger, tables
 from pipeline.clickhouse.erasure.learning import before_storing
 from pipeline.clickhouse.target import Target
 from pipeline.debezium.batches import batches_of
@@ -23,18 +22,23 @@ from pipeline.rows.evolution import Shape
 from pipeline.rows.forgotten import Identifier, Move
 from pipeline.rows.plan import RowPlan, VersionedRows
 from pipeline.worker.connections import Connections
+from pipeline.worker.direct.key_changes import key_changes
 
 
 def follow_unread_key_changes(connections: Connections, shadow: Target) -> None:
-    """Follows those before the rebuild's start. If the list learns from them, the rebuild starts over."""
-    server, layout = connections.server, shadow.layout
+    """Follows those that the new table skips. If the list learns from them, the rebuild starts over."""
+    layout = shadow.layout
     if not (layout.from_snapshot and shadow.id and any(check.by == "key" for check in shadow.policy.checks)):
         return
-    found = unread_key_changes(connections, shadow, layout.starts)
-    before = suppressed.tag_lists(server, [layout.table], {})
+    if connections.config.postgres.direct:
+        cut = layout.cuts[0]
+        unread = _unread(connections, layout.table, dict.fromkeys(layout.starts, cut.after))
+        found = [
+            move for each in unread.items() for move in key_changes(connections, shadow, *each, cut.epoch)
+        ]
+    else:
+        found = unread_key_changes(connections, shadow, layout.starts)
     before_storing(shadow, [VersionedRows(moves=found)])
-    if found and suppressed.tag_lists(server, [layout.table], before) != before:
-        restart_rebuilds(server, [layout.table])  # it has left out whoever took the old key
 
 
 def unread_key_changes(
@@ -47,7 +51,7 @@ def unread_key_changes(
     reader = ChangeReader(
         table, connections.writers, limit, wrapped=layout.wrapped, unwrapped=layout.unwrapped
     )
-    for partition, messages in _key_changes(connections, _unread(connections, layout.table, ends)):
+    for partition, messages in _key_change_records(connections, _unread(connections, layout.table, ends)):
         changes = reader.read(messages).changes
         placed = Order([], epochs.get(partition.by_id, 0)).place(batches_of(changes, partition.number))
         found += moves(changes, placed, messages, reader, partial(_key_of, target), partition.siblings)
@@ -60,7 +64,7 @@ def _unread(connections: Connections, name: str, ends: dict[str, int] | None) ->
     identity = tables.identity(server, live) if live else ""
     progress = ledger.Ledger(server, connections.config.kafka.group, name, identity).progress()
     unread = {}
-    for partition, retained in connections.cluster.retained(connections.partitions_of(name)).items():
+    for partition, retained in connections.log.retained(connections.partitions_of(name)).items():
         known = progress.get(partition.by_id)
         read = known.furthest + 1 if known else live.starts.get(partition.in_catalog, 0) if live else 0
         end = retained.stop if ends is None else ends.get(partition.in_catalog, 0)
@@ -69,7 +73,7 @@ def _unread(connections: Connections, name: str, ends: dict[str, int] | None) ->
     return unread
 
 
-def _key_changes(
+def _key_change_records(
     connections: Connections, unread: dict[Partition, range]
 ) -> Iterator[tuple[Partition, list[Message]]]:
     if not unread:

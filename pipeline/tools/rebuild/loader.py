@@ -163,7 +163,7 @@ def _versioned(
 
 
 def refuse_changed(postgres: psycopg.Connection, config: Config, firsts: Mapping[str, Fingerprint]) -> None:
-    """A column or a partition that is added spoils nothing that was read. The stored fingerprint will show it."""
+    """An added column or partition, or another index, spoils nothing that was read. The stored fingerprint shows it."""
     found = read_fingerprints(postgres, config, firsts)
     for table, first in firsts.items():
         now = found.get(table)
@@ -173,7 +173,7 @@ def refuse_changed(postgres: psycopg.Connection, config: Config, firsts: Mapping
             and now.parts.items() >= first.parts.items()
         ):
             now = replace(now, columns=first.columns, parts=first.parts)
-        if now != first:
+        if not now or replace(now, unique=first.unique) != first:
             raise SourceChanged(f"{'.'.join(first.source)} was altered or rewritten while it was read.")
 
 

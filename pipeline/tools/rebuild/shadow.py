@@ -6,6 +6,7 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from pipeline.clickhouse import catalog, dead_letters, parts, tables, views
+from pipeline.clickhouse.erasure import links
 from pipeline.clickhouse.erasure.search import sweep
 from pipeline.clickhouse.inventory import Inventory
 from pipeline.clickhouse.server import Server
@@ -66,7 +67,7 @@ class BaseRebuild:
                 sweep(config, target)
                 self._swept = target.id, target.suppressed
                 self._catch_up(backfill, phase)
-            if not (self._prepared or direct):
+            if not self._prepared:
                 follow_unread_key_changes(self.connections, target)
             if not target.is_as_in(inventory):
                 inventory = Inventory.take(server, config, [self.table])
@@ -77,6 +78,8 @@ class BaseRebuild:
                 )
             if self.old and backfill.dead_letters and not self.force:
                 self._refuse_to_lose_rows(backfill, self.old)
+            if self.old and target.id and target.layout.from_snapshot:
+                links.carry_over(server, self.old, target.layout)
             self.layout, self.fence = target.layout, backfill.fence()
         self._last_check(inventory)
         self._prepared = True

@@ -251,6 +251,7 @@ class Columns:
         numbers = {column.number for column in self._now.columns if column.name in key}
         had = self._before.key if self._before else ()
         moved = bool(had) and set(had) != set(self._now.key)
+        once, present = (each.enforcing(numbers) if each else set() for each in (self._before, self._now))
         if set(key) in map(set, [*relation.keys, *relation.deferrable]):
             # Still unique. But Debezium keys its records, and Postgres logs its deletes, by the primary key.
             unlogged = set(key) != keys.record_key(config, relation) and identity.lacking(relation, key, "")
@@ -276,6 +277,9 @@ class Columns:
             self._rekey(key)
         elif moved:
             self._drift.note("its primary key was recreated", Repair.COMPARE)
+        elif once and present and once.isdisjoint(present):
+            # Meanwhile two rows may have had one key, and the copy has then lost one of them.
+            self._drift.note("its key may not have been unique for a while", Repair.COMPARE)
         if (
             refused := keys.refusal(relation, key)
             if key

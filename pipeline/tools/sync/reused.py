@@ -163,6 +163,5 @@ def _blank(server: Server, layout: Layout, column: Column, reuse: Reuse) -> None
                 everywhere=True,
             )
         restart_copy(server, layout.table)
-        for shard in server.shards:
-            empty_settled(shard, layout)
+        empty_settled(server, layout)
         conditions.close(server, [notice])

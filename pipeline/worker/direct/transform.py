@@ -23,6 +23,7 @@ from pipeline.rows.toast import without_lone_announcements
 from pipeline.source.attributes import attributes_of
 from pipeline.source.columns import with_attributes
 from pipeline.source.connection import SharedConnection
+from pipeline.source.forms import Attribute
 from pipeline.source.pgoutput import INSERT, TRUNCATE, Changes, Relation
 from pipeline.source.printed import as_selected, select_again
 from pipeline.source.row_changes import Rows, change_columns, split, whole_rows
@@ -68,6 +69,25 @@ class SlotTransformer:
         if result.skipped["forgotten"]:
             result.rows = without_lone_announcements(result.rows)
         return result
+
+    def key_changes(self, changes: Changes) -> Iterator[Move]:
+        """Yields those among changes that are not to be stored, whatever other columns the table had then."""
+        fields = match_columns(self._table, [field.name for field in changes.relation.fields])
+        if changes.kinds[0] == TRUNCATE or not fields.keys() >= set(self._table.key):
+            return
+        key = [fields[name] for name in self._table.key]
+        parts = split(changes, key, key, self._epoch, self._next)
+        if parts.old_keys and parts.new_keys:
+            forms = RowForms(self._table, self._policy, self._attributes(changes.relation))
+            if not any(column.name in self._table.key for column in forms.unreadable):
+                plan = forms.plan(self._table.key, self._policy, delete=True)
+                yield from self._moves(plan, *(self._batch(forms, plan, each) for each in parts[2:] if each))
+
+    def _attributes(self, relation: Relation) -> dict[str, Attribute]:
+        found: dict[str, Attribute] = self._ask(
+            partial(attributes_of, columns=[field[:3] for field in relation.fields])
+        )
+        return found
 
     def _not_loaded(self, changes: Changes, result: Result) -> Changes:
         """Skips what a load's first snapshot saw. Every later change is applied, so later snapshots do not count."""
@@ -136,7 +156,7 @@ class SlotTransformer:
     def _plans_for(self, changes: Changes) -> _Plans:
         """Raises Evolved or Halt where the stored table cannot take these changes as it is."""
         if (relation := changes.relation) not in self._plans:
-            attributes = self._ask(partial(attributes_of, columns=[field[:3] for field in relation.fields]))
+            attributes = self._attributes(relation)
             names = {field: name for name, field in match_columns(self._table, attributes).items()}
             by_name = {names.get(field, field): each for field, each in attributes.items()}
             first = ChangeBatch(

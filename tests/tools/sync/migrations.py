@@ -114,6 +114,13 @@ MIGRATIONS = {
         "load",
         {"uid": "keep"},
     ),
+    "key_made_again": Migration(
+        "ALTER TABLE $t DROP CONSTRAINT $t_pkey; ALTER TABLE $t ADD PRIMARY KEY (id)",
+        "its key may not have been unique for a while",
+        "compare",
+        {},
+    ),
+    "reindexed": Migration("REINDEX TABLE CONCURRENTLY $t", ""),
     "keyless": Migration(
         "ALTER TABLE $t REPLICA IDENTITY FULL, DROP CONSTRAINT $t_pkey", "it has no key any more", "load"
     ),
