@@ -48,15 +48,15 @@ class MentionScreen:
 
     def __init__(
         self,
-        columns: Mapping[str, ColumnPlan],
+        columns: Mapping[str, Column],
         key: Collection[str],
         suppression: Suppression,
         checks: list[Check],
         secret: str,
         under_list_key: Callable[[], Mapping[str, ColumnPlan]],
     ) -> None:
-        """`secret` is a fingerprint. `under_list_key` gives plans that make tags where `columns` make pseudonyms."""
-        self._columns = {name: plan.column for name, plan in columns.items()}
+        """`secret` is a fingerprint. `under_list_key` gives plans that make tags in place of pseudonyms."""
+        self._columns = columns
         self._key, self._suppression = key, suppression
         own = [check for check in checks if check.by == "mention"]
         self._checks = [check for check in own if check.form.endswith(f":{secret}")]
@@ -72,7 +72,7 @@ class MentionScreen:
         for name, column in self._columns.items() if self._checks or self._source_checks else ():
             indexes, pseudonyms = _flattened(rows[column.physical], column)
             passes = [(self._checks, self._suppression.hash.joined_of_bytes(pseudonyms))]
-            if self._source_checks:
+            if name in self._source_plans:
                 tagged = self._source_plans[name].convert(values(name), {}, {})
                 passes.append((self._source_checks, b"".join(_flattened(tagged, column)[1])))
             for checks, tags in passes:

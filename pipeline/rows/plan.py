@@ -108,11 +108,16 @@ class RowPlan:
         self._defaults = {
             physical: unpacked_value(packed, self._schema.field(physical).type)
             for physical, packed in policy.layout.defaults.items()
-            if not (shape.delete or physical in own or physical in policy.layout.design.history_only)
+            if not (shape.delete or physical in own)
         }
         self.screen = Screen(shape, self.columns, policy.suppression, policy.checks)
         self._mentions = MentionScreen(
-            {name: plan for name, plan in self.columns.items() if rule_of(table, name).uses_secret()},
+            {name: plan.column for name, plan in self.columns.items() if rule_of(table, name).uses_secret()}
+            | {
+                each.name: each
+                for each in policy.layout.columns
+                if each.secret and each.physical in self._defaults
+            },
             table.key,
             policy.suppression,
             policy.checks,

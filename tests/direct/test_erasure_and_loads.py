@@ -20,6 +20,7 @@ def test_key_changes_from_before_a_load_are_followed(copy):
     copy.sql("DELETE FROM orders WHERE id IN (10, 30)")
     for old, new in ((1, 7), (3, 9), (2, 3)):
         copy.sql(f"UPDATE users SET id = {new} WHERE id = {old}")
+    copy.sql("INSERT INTO users VALUES (1, 'zed')")
     copy.ends_right("users", "orders")
     for _ in range(2):
         site.command("rebuild", "users", "--from-postgres")
@@ -28,17 +29,17 @@ def test_key_changes_from_before_a_load_are_followed(copy):
     (requests := site.folder / "requests.csv").write_text("id=7\nid=3\nid=4\n")
     site.command("forget", "users", "--file", requests, "--yes")
     assert site.sql("SELECT * FROM $db.orders_history ORDER BY ALL") == history
-    assert site.value("SELECT countIf(id IN (1, 2, 7)) FROM merge($db_cdc, '^users__')") == 0
+    assert site.value("SELECT countIf(id IN (2, 7)) FROM merge($db_cdc, '^users__')") == 0
 
     # No worker reads these before the load.
     copy.stage.worker.stop()
     copy.sql("UPDATE users SET id = 8 WHERE id = 4; UPDATE users SET id = 4 WHERE id = 5")
     site.command("rebuild", "users", "--from-postgres")
-    wanted = [{"id": 4, "tag": "ed"}, {"id": 9, "tag": "cy"}]
+    wanted = [{"id": 1, "tag": "zed"}, {"id": 4, "tag": "ed"}, {"id": 9, "tag": "cy"}]
     assert site.rows("users", "*") == wanted
     copy.start_worker()
     copy.sql("UPDATE users SET tag = upper(tag)")
-    eventually(lambda: site.rows("users", "*"), [{"id": 4, "tag": "ED"}, {"id": 9, "tag": "CY"}])
+    eventually(lambda: site.rows("users", "*"), [each | {"tag": each["tag"].upper()} for each in wanted])
 
 
 def test_forget_says_that_it_cannot_follow_a_row_to_another_partition(copy):

@@ -62,7 +62,7 @@ def test_tenants_with_soft_deletes_and_json(copy):
     said = site.command("status", "--check", code=1).stdout
     assert "t3.orders" in said and "other.x" not in said
     copy.sql("INSERT INTO t3.orders (id, tier, code) VALUES (1, 2, 345)")
-    assert "as in t1_orders" in site.command("sync", "--yes", "--accept").stdout
+    assert "as in t1.orders" in site.command("sync", "--yes", "--accept").stdout
     assert site.sql("SELECT * EXCEPT deleted_at FROM $db.t3_orders") == [{"id": 1, "code": "[300,400)"}]
     assert site.rows("t2_orders", "id") == [{"id": 2}]
 

@@ -44,6 +44,22 @@ def test_forgetting_one_leaves_the_other(shop, before, id, left):
         shop.replay()
 
 
+def test_the_next_holder_keeps_their_orders_also_when_they_come_from_a_busier_partition(shop):
+    shop.config["tables"]["orders"]["history"] = True
+    shop.work()
+    shop.forget("customers", "id=1")
+    shop.send("customers", *key_change(1, person(3, "a"), 400, commit=200))
+    shop.send("customers", *(event("u", person(2, "b"), lsn=500 + n, commit=480) for n in range(30)))
+    shop.work()
+    # With no commit position, the two halves are ordered by their offsets.
+    shop.send("customers", *key_change(2, person(1, "b"), 904, commit=None))
+    shop.work("customers")
+    shop.send("orders", event("c", {"id": 1, "name": "b's", "parent": 1}, lsn=1000, commit=960))
+    shop.work()
+    assert shop.shown("orders", "name") == {1: "b's"}
+    assert ("orders", "history-unsure") in shop.conditions()
+
+
 @pytest.mark.parametrize("partitions", [(1, 0), (0, 1)], ids=["new keys first", "middle key first"])
 def test_the_next_holder_of_a_middle_key_is_not_taken_along(shop, partitions):
     shop.work()

@@ -41,6 +41,14 @@ def generations(copy):
     return copy.site.sql("SELECT table, max(generation) FROM $db_cdc.catalog GROUP BY table ORDER BY table")
 
 
+def replay(copy):
+    if not copy.stage.direct:
+        copy.stage.worker.stop()
+        copy.site.command("replay", "--from", "earliest", "--yes")
+        copy.start_worker()
+    copy.stage.settle()
+
+
 def rows_to_read(copy):
     plan = json.loads(copy.site.command("sync", "--accept", "--dry-run", "--json", code=1).stdout)
     return [plan["tables"][table]["rows_to_read"] for table in TABLES]
@@ -66,18 +74,27 @@ def test_only_rows_that_changed_since_the_last_look_are_read(copy):
     assert copy.site.sql(shown.format("_as_of(at = now64() + 5)")) == copy.site.sql(shown.format(""))
 
 
-def test_a_change_from_before_the_column_gets_its_default_however_late_it_is_stored(copy):
+def test_a_change_from_before_the_column_keeps_its_default_in_a_replay(copy):
     before = generations(copy)
     copy.site.command("sync", "--dry-run")
-    copy.stage.worker.stop()
     copy.sql("UPDATE plain SET n = 5 WHERE id = 5; ALTER TABLE plain ADD quantity int DEFAULT 8")
     said = copy.site.command("sync", "--accept", "--yes").stdout
     assert "plain: added its new columns." in said
-    if not copy.stage.direct:
-        copy.site.command("replay", "--from", "earliest", "--yes")
-    copy.start_worker()
+    replay(copy)
     copy.ends_right(*TABLES)
     assert generations(copy) == before
+
+
+def test_a_change_on_its_way_may_have_the_column_under_another_name(copy):
+    copy.site.command("sync", "--dry-run")
+    copy.stage.worker.stop()
+    copy.sql("ALTER TABLE plain ADD width int DEFAULT 2; UPDATE kept SET n = 9 WHERE id = 7")
+    assert "plain: added its new columns" in copy.site.command("sync", "--accept", "--yes").stdout
+    copy.sql("ALTER TABLE plain ADD draft int DEFAULT 3; UPDATE plain SET draft = 7 WHERE id = 2")
+    copy.sql("ALTER TABLE plain RENAME draft TO depth")
+    copy.site.command("sync", "--accept", "--yes")
+    copy.start_worker()
+    copy.ends_right(*TABLES)
 
 
 def test_a_default_that_differs_between_rows_is_read_from_postgres(copy):
@@ -148,3 +165,23 @@ def test_a_default_moves_the_stamps_of_the_rows_and_ends_with_its_column(copy):
     )
     eventually(lambda: copy.site.value(stages.format(500))[-3:], [[3], [8], [None]])
     assert copy.site.value(stages.format(502)) == [[None]]
+    history = copy.site.sql(every := "SELECT id, n, stage FROM $db.kept_history ORDER BY ALL")
+    replay(copy)
+    eventually(lambda: copy.site.command("status", "--check", code=None).returncode, 0)
+    assert copy.site.sql(every) == history
+
+
+@pytest.mark.thorough
+def test_a_replay_gives_no_row_a_forgotten_persons_address_as_its_default(copy):
+    copy.sql(
+        "CREATE TABLE users (id int PRIMARY KEY, email text); INSERT INTO users VALUES (1, 'ada@example.com')"
+    )
+    copy.site.command("sync", "--accept", "--yes")
+    on_both(copy, "UPDATE TABLE_ SET n = 8 WHERE id = 8")
+    copy.site.command("sync", "--dry-run")
+    copy.sql("ALTER TABLE plain ADD reviewer_email text DEFAULT 'ada@example.com'")
+    assert "plain: added its new columns" in copy.site.command("sync", "--accept", "--yes").stdout
+    copy.site.command("forget", "users", "id=1", "--yes")
+    replay(copy)
+    eventually(lambda: copy.site.command("status", "--check", code=None).returncode, 0)
+    assert copy.site.value("SELECT count(reviewer_email) FROM $db.plain") == 0

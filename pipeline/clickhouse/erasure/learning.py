@@ -4,12 +4,13 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 
 from pipeline.clickhouse import catalog, conditions, suppressed
-from pipeline.clickhouse.condition_kinds import INCOMPLETE
+from pipeline.clickhouse.condition_kinds import INCOMPLETE, gap_notices
 from pipeline.clickhouse.erasure import stored
 from pipeline.clickhouse.erasure.copies import Copies, Copy
 from pipeline.clickhouse.erasure.erase import erase, restart_rebuilds
 from pipeline.clickhouse.erasure.lifetime import Claim
 from pipeline.clickhouse.erasure.trail import Trail
+from pipeline.clickhouse.tables import MOVED
 from pipeline.clickhouse.target import Target
 from pipeline.rows.forgotten import Identifier, Match, Move, Values
 from pipeline.rows.plan import VersionedRows
@@ -131,7 +132,9 @@ def _latest(own: Copy, matches: list[Match]) -> dict[Values, int]:
     latest: dict[Values, int] = {}
     for copy in copies:
         for key, versions in stored.versions(copy.target, copy.physical(copy.key), keys).items():
-            latest[key] = max(latest.get(key, 0), versions[-1].number)
+            # A link has the version of its delete, whose offset is one of another partition.
+            numbers = (each.number for each in versions if each.suffix != MOVED)
+            latest[key] = max([latest.get(key, 0), *numbers])
     return latest
 
 
@@ -186,4 +189,7 @@ def give_back(own: Copy, tables: list[str], entries: list[Entry]) -> None:
         else:
             cure = f"Run `brew-cdc verify --repair {name}`."
             conditions.warn(own.target.server, INCOMPLETE.of(name, cause, cure))
+            if live := catalog.load(own.target.server, name).live:
+                why = f"a row of {own.name} counted as a forgotten person's for a while"
+                conditions.add(own.target.server, gap_notices(live, config.tables[name], why))
     suppressed.add(own.target.server, entries)

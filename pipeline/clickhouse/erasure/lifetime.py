@@ -84,7 +84,7 @@ def _lifetime_of(
     last_own = until - (until in ends and not claim.onward)
     # A key that is left is held until somebody takes it. A rebuild's table may not have their row yet.
     has_later_row = any(each.is_row and each.place > until for each in stored)
-    taken = has_later_row or (until in listed and not state.held)
+    taken = has_later_row or max(arrivals, default=0) > until or (until in listed and not state.held)
     return KeyLifetime(max(since, claim.since), last_own, inherited, taken)
 
 

@@ -102,16 +102,23 @@ def versions(
     )
     query = f"SELECT {target.as_sent(named)}, {UNPACKED}, _lsn, _deleted, _op FROM ({' UNION ALL '.join(each)}) AS _row"
     rows, found = read_among(target, query, key, keys), defaultdict(list)
-    own = tuples(rows, ("_lsn", "_op", "_deleted"))
+    facts = tuples(rows, ("_lsn", "_op", "_deleted"))
     values = tuples(rows, columns) if columns else [()] * len(rows)
     for row_key, version, (lsn, suffix, deleted), row_values in zip(
-        tuples(rows, key), versions_of(rows), own, values, strict=True
+        tuples(rows, key), versions_of(rows), facts, values, strict=True
     ):
         place = _place(target, version, lsn)
         # A repair wrote the row as it was some time after the change that it replaced, even one that left the key.
         place += bool(place and version.repair % 2**REPAIR_BITS and not (deleted or suffix))
         found[row_key].append(StoredRow(version.packed, place, str(suffix), bool(deleted), row_values))
-    return {row_key: sorted(rows, key=lambda version: version.number) for row_key, rows in found.items()}
+    # A loaded row has the lowest version, but is later than the links that its load has carried over.
+    loaded = min((place_of(cut.epoch, cut.after - 1) for cut in target.layout.cuts), default=0)
+    return {
+        row_key: sorted(
+            own, key=lambda each: (each.suffix != tables.MOVED or each.place >= loaded, each.number)
+        )
+        for row_key, own in found.items()
+    }
 
 
 def live_holders(

@@ -22,7 +22,7 @@ from pipeline.rows.evolution import Shape
 from pipeline.rows.forgotten import Identifier, Move
 from pipeline.rows.plan import RowPlan, VersionedRows
 from pipeline.worker.connections import Connections
-from pipeline.worker.direct.key_changes import key_changes
+from pipeline.worker.direct.unread import key_changes
 
 
 def follow_unread_key_changes(connections: Connections, shadow: Target) -> None:
@@ -32,7 +32,7 @@ def follow_unread_key_changes(connections: Connections, shadow: Target) -> None:
         return
     if connections.config.postgres.direct:
         cut = layout.cuts[0]
-        unread = _unread(connections, layout.table, dict.fromkeys(layout.starts, cut.after))
+        unread = unread_offsets(connections, layout.table, dict.fromkeys(layout.starts, cut.after))
         found = [
             move for each in unread.items() for move in key_changes(connections, shadow, *each, cut.epoch)
         ]
@@ -51,14 +51,19 @@ def unread_key_changes(
     reader = ChangeReader(
         table, connections.writers, limit, wrapped=layout.wrapped, unwrapped=layout.unwrapped
     )
-    for partition, messages in _key_change_records(connections, _unread(connections, layout.table, ends)):
+    for partition, messages in _key_change_records(
+        connections, unread_offsets(connections, layout.table, ends)
+    ):
         changes = reader.read(messages).changes
         placed = Order([], epochs.get(partition.by_id, 0)).place(batches_of(changes, partition.number))
         found += moves(changes, placed, messages, reader, partial(_key_of, target), partition.siblings)
     return found
 
 
-def _unread(connections: Connections, name: str, ends: dict[str, int] | None) -> dict[Partition, range]:
+def unread_offsets(
+    connections: Connections, name: str, ends: dict[str, int] | None = None
+) -> dict[Partition, range]:
+    """Returns those that the live table lacks and the source still has, up to these `ends` or to the last."""
     server = connections.server
     live = catalog.load(server, name).live
     identity = tables.identity(server, live) if live else ""

@@ -1,6 +1,6 @@
 """Drafts the tables that a config lacks, and the columns and ties that its own tables lack."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -9,10 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from pipeline.config.settings import Config
-from pipeline.config.tables import OUTBOX_TOPICS, TableSettings, plain_topic, type_objection
+from pipeline.config.tables import OUTBOX_TOPICS, TableSettings, plain_topic
 from pipeline.errors import BadUsage
 from pipeline.events.names import adjusted, match_columns
-from pipeline.privacy.rules import Keep
 from pipeline.source import identity, keys
 from pipeline.source.catalog import Relation, SourceColumn
 from pipeline.source.connector_settings import SourceTable
@@ -84,9 +83,6 @@ class Drafter:
         self._links = links.possible_ties(relations)
         self._tables = dict(config.tables)
         self._names = {table.source_table(name): name for name, table in config.tables.items()}
-        self._namesakes = defaultdict[str, list[tuple[SourceTable, str]]](list)
-        for source, name in self._names.items():
-            self._namesakes[source[1]].append((source, name))
         self._drafts: dict[SourceTable, TableDraft] = {}
         self._subjects = self._judge.subjects
 
@@ -120,7 +116,7 @@ class Drafter:
 
     def proposal(self, relation: Relation, column: str) -> Proposal:
         """For one column, whatever rule it has now."""
-        proposal = self._as_in_namesakes(relation, column) or self._judge.proposal((relation.source, column))
+        proposal = self._judge.proposal((relation.source, column))
         if proposal.free_form and not self._reviewed(relation, column):
             return Proposal(DROP, "it can hold anything, so it takes a person to accept it", pending=True)
         return proposal
@@ -133,23 +129,6 @@ class Drafter:
                 if draft.settings.get("envelope") == "outbox":
                     self._tie_outbox(draft)
         return [draft for draft in self._drafts.values() if draft.columns or draft.ties]
-
-    def _as_in_namesakes(self, relation: Relation, column: str) -> Proposal | None:
-        """What the config hides in a table of this name in another schema, such as a tenant's, is hidden here too."""
-        for source, name in self._namesakes[relation.source[1]]:
-            entry = self._config.tables[name].columns.get(column)
-            if source == relation.source or not entry or entry.is_pending or isinstance(entry.rule, Keep):
-                continue
-            kind, why = relation.columns[column].type, f"as in {name}"
-            if (
-                kind
-                and not type_objection(entry.rule, kind)
-                and (entry.rule.is_distinct() or column not in relation.key)
-            ):
-                options = entry.rule.model_dump(mode="json", exclude_defaults=True)
-                return Proposal({"rule": entry.rule.rule} | options, why)
-            return distinct(Proposal(DROP, why), kind) if column in relation.key else Proposal(DROP, why)
-        return None
 
     def _new_table(self, relation: Relation, topic: str) -> TableDraft:
         schema, table = relation.source

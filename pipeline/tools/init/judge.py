@@ -5,9 +5,9 @@ from functools import cached_property
 from typing import Any
 
 from pipeline.config.settings import Config
-from pipeline.config.tables import ColumnSettings
+from pipeline.config.tables import ColumnSettings, type_objection
 from pipeline.events.names import match_columns
-from pipeline.privacy.rules import Drop, Hash
+from pipeline.privacy.rules import Drop, Hash, reveals
 from pipeline.source.catalog import ForeignKey, Relation
 from pipeline.source.connector_settings import SourceTable
 from pipeline.tools.init import design, links, personal
@@ -64,7 +64,9 @@ class Judge:
             relation, subject = self._relations[end[0]], self.subjects[end[0]]
             column = relation.columns[end[1]]
             values = self._sample(relation, column.name)
-            self._proposals[end] = self._fit_for_key(end, propose(column, values, subject))
+            self._proposals[end] = self._fit_for_key(
+                end, self._as_in_namesakes(end, propose(column, values, subject))
+            )
             self._fits[end] = design.fit(relation, column, values, subject)
             leaves = self._leaves(end, values)
             self._samples[end] = {path: Sample.of(its) for path, its in leaves.items()}
@@ -93,6 +95,36 @@ class Judge:
                             each.samples.append(Sample.of(its))
         kept = [each for each in found.values() if each.rule == "keep"]
         return find_copies([each for each in found.values() if each.rule != "keep"], kept, self.subjects)
+
+    def _as_in_namesakes(self, end: End, own: Proposal) -> Proposal:
+        """A new table, such as a tenant's, also hides what the config hides in those of its name in other schemas."""
+        hidden = {} if end[0] in self._tables else dict(self._hidden_in_namesakes(end))
+        if not hidden or own.rule == DROP:
+            return own
+        rule, *others = hidden.values()
+        if any(other != rule for other in others):
+            rule = DROP
+        elif reveals(rule["rule"]) and own.rule["rule"] not in ("keep", rule["rule"]):
+            if not reveals(own.rule["rule"]):
+                return own
+            rule = DROP  # each of the two may show what the other hides
+        why = f"as in {'.'.join(next(iter(hidden)))}"
+        return Proposal(rule, why, free_form=own.free_form and reveals(rule["rule"]))
+
+    def _hidden_in_namesakes(self, end: End) -> Iterator[tuple[SourceTable, Rule]]:
+        kind = self._relations[end[0]].columns[end[1]].type
+        for source, table in self._tables.items():
+            if (
+                source[1] == end[0][1]
+                and source in self._relations
+                and end[1] in self._relations[source].columns
+            ):
+                settings = self._settings((source, end[1]))
+                if not settings:
+                    yield from [(source, DROP)] * (table.unlisted == "drop")
+                elif settings.rule.rule not in ("keep", "fold"):
+                    fits = kind and not type_objection(settings.rule, kind)
+                    yield source, _as_configured(settings) if fits else DROP
 
     def _leaves(self, end: End, values: Sequence[Any]) -> dict[Path, Sequence[Any]]:
         kind = self._relations[end[0]].columns[end[1]].type

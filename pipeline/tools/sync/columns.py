@@ -277,7 +277,7 @@ class Columns:
             self._rekey(key)
         elif moved:
             self._drift.note("its primary key was recreated", Repair.COMPARE)
-        elif once and present and once.isdisjoint(present):
+        elif once and present and once.isdisjoint(present) and not self._is_retyped(numbers):
             # Meanwhile two rows may have had one key, and the copy has then lost one of them.
             self._drift.note("its key may not have been unique for a while", Repair.COMPARE)
         if (
@@ -286,6 +286,13 @@ class Columns:
             else keys.table_refusal(relation, table.model_copy(update={"key": ()}))
         ):
             self._drift.note(refused.cause, cure=f"{refused.cure}.")
+
+    def _is_retyped(self, numbers: Set[int]) -> bool:
+        """Postgres then makes their constraints anew, in the same statement."""
+        pairs = (
+            (self._old.get(each.number, each), each) for each in self._now.columns if each.number in numbers
+        )
+        return any((old.type, old.modifier) != (new.type, new.modifier) for old, new in pairs)
 
     def _rekey(self, key: tuple[str, ...]) -> None:
         self._edit.settings["key"] = [self._renamed(self._entries.get(name, name)) for name in key]

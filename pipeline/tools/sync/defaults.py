@@ -19,16 +19,20 @@ from pipeline.clickhouse.server import Server
 from pipeline.clickhouse.sql import identifier, identifiers
 from pipeline.clickhouse.target import Target, open_target
 from pipeline.clickhouse.upkeep.erasing import empty_settled
+from pipeline.config.tables import TableSettings
 from pipeline.events.names import match_columns
 from pipeline.privacy.rules import Keep
 from pipeline.rows.arrow import packed_value
 from pipeline.rows.layout import Layout, rule_of
 from pipeline.source.table_reader import TableReader
+from pipeline.tools.erasure.unread import unread_offsets
 from pipeline.tools.sync import column_ages
 from pipeline.tools.sync.survey import Survey
-from pipeline.tools.verify.catch_up import PATIENCE_SECONDS, CatchUp
+from pipeline.tools.verify.catch_up import PATIENCE_SECONDS, CatchUp, Stalled
 from pipeline.tools.verify.comparison import Comparison, Progress
 from pipeline.tools.verify.repair import repair
+from pipeline.worker.connections import Connections
+from pipeline.worker.direct.unread import has_changes
 
 RESTART_SECONDS = 5  # for a worker or a connector that is not running. A load needs neither.
 _FEW_ROWS, _FEW_SHARE = 10_000, 0.05  # beyond both, a load is quicker than reading them by key
@@ -57,6 +61,8 @@ def shortcut(server: Server, seen: Survey, name: str, columns: Collection[str]) 
         return None
     if not (lsn := column_ages.lsn_before(server, seen, name, columns)):
         return None
+    if has_values(server, live, table, columns, f"NOT {column_ages.changed_after(lsn)}"):
+        return None  # those of an earlier column of that name
     later = f"uniqIf(({identifiers(live.key)}), {column_ages.changed_after(lsn)} AND NOT _deleted)"
     changed, stored = server.value(f"SELECT ({later}, count()) FROM {server.whole(live.physical)}")
     # A pseudonym does not lead back to its row.
@@ -64,8 +70,17 @@ def shortcut(server: Server, seen: Survey, name: str, columns: Collection[str]) 
     return Shortcut(lsn, changed) if changed <= max(_FEW_ROWS, stored * _FEW_SHARE) * by_key else None
 
 
+def has_values(
+    server: Server, live: Layout, table: TableSettings, columns: Collection[str], among: str = "1"
+) -> bool:
+    """Whether any stored row `among` some has a value under one of these names of Postgres's."""
+    stored = filter(None, map(live.column, match_columns(table, columns)))
+    blank = " AND ".join(_is_blank(identifier(each.physical)) for each in stored)
+    return bool(blank) and parts.has_row(server, live.physical, f"{among} AND NOT _deleted AND NOT ({blank})")
+
+
 def backfill(
-    server: Server,
+    connections: Connections,
     postgres: psycopg.Connection,
     seen: Survey,
     name: str,
@@ -73,31 +88,49 @@ def backfill(
     progress: Progress,
 ) -> bool:
     """Says whether every row now has its values of these columns. It can be done again."""
-    if not (way := shortcut(server, seen, name, columns)):
+    server = connections.server
+    if not shortcut(server, seen, name, columns):
         return False
     target, now = open_target(server, seen.config, name), column_ages.moment(postgres).lsn
-    reader = TableReader(postgres, seen.config.tables[name], target.policy)
-    names = [own for own, attribute in reader.attributes.items() if attribute.name in columns]
-    values = _defaults(reader, target, names, list(seen.fingerprints[name].parts))
-    if values is None or not now:
-        return False
-    packed = {physical: packed_value(each) for physical, each in values.items()}
-    live = replace(target.layout, defaults=packed, defaults_until=dict.fromkeys(values, now))
-    barrier.announce(server, live)  # from here on, a change that lacks one of them is stored with its default
-    if values:
-        _set(target, values, way.lsn)
-    if values and live.design.synced_at:  # as a new design does, it changes rows that were stored long before
-        catalog.add(server, replace(live, design_switches=live.design_switches + 1))
-    with (
-        closing(CatchUp(postgres, seen.config, PATIENCE_SECONDS, RESTART_SECONDS)) as catch_up,
-        closing(Comparison(seen.config, name, server, postgres, catch_up, progress)) as comparison,
-    ):
-        comparison.suspect(column_ages.changed_after(way.lsn))
-        found = comparison.settle(0)
-        if found.repairable:
-            found = repair(comparison, found)
+    with closing(CatchUp(postgres, seen.config, PATIENCE_SECONDS, RESTART_SECONDS)) as catch_up:
+        if not _is_caught_up(connections, catch_up, target, progress):
+            return False
+        reader = TableReader(postgres, seen.config.tables[name], target.policy)
+        names = [own for own, attribute in reader.attributes.items() if attribute.name in columns]
+        values = _defaults(reader, target, names, list(seen.fingerprints[name].parts))
+        if values is None or not now or not (way := shortcut(server, seen, name, columns)):
+            return False
+        packed = {physical: packed_value(each) for physical, each in values.items()}
+        live = replace(target.layout, defaults=packed, defaults_until=dict.fromkeys(values, now))
+        barrier.announce(
+            server, live
+        )  # from here on, a replayed change that lacks one of them gets its default
+        if values:
+            _set(target, values, way.lsn)
+        if (
+            values and live.design.synced_at
+        ):  # as a new design does, it changes rows that were stored long before
+            catalog.add(server, replace(live, design_switches=live.design_switches + 1))
+        with closing(Comparison(seen.config, name, server, postgres, catch_up, progress)) as comparison:
+            comparison.suspect(column_ages.changed_after(way.lsn))
+            found = comparison.settle(0)
+            if found.repairable:
+                found = repair(comparison, found)
     # A row that keeps changing gets its values from those changes, unless they leave out a TOAST value.
     return found.result == "equal" and not (found.changing and _may_be_toasted(live, names))
+
+
+def _is_caught_up(connections: Connections, catch_up: CatchUp, target: Target, progress: Progress) -> bool:
+    """Waits for the worker. A change that is still on its way may have the new columns under other names."""
+    try:
+        for _ in catch_up.wait(target):
+            progress("Waiting for the worker", 0, None)
+    except Stalled:  # with no worker the slot is always behind, though maybe by other tables' changes alone
+        return target.config.postgres.direct and not any(
+            has_changes(target.config, *each)
+            for each in unread_offsets(connections, target.layout.table).items()
+        )
+    return True
 
 
 def _defaults(
@@ -111,6 +144,8 @@ def _defaults(
         if column is None or name not in reader.forms or len(missing) > 1:
             return None
         if any(missing):
+            if attribute.base == "box":  # the one type whose array is not spelled as one of texts
+                return None
             kind = attribute.spelled + "[]" * attribute.array
             value = f"(($1::text::text[])[1]::{kind})"
             [(selected,)] = reader.query(
@@ -132,13 +167,18 @@ def _set(target: Target, values: dict[str, pa.Array], lsn: int) -> None:
         column, due = identifier(physical), f"NOT {column_ages.changed_after(lsn)}"
         # Later rows are compared anyway, so a guess does no harm. But a history would keep it.
         if not layout.history:
-            due += f" OR ifNull({column} = defaultValueOfArgumentType({column}), isNull({column}))"
+            due += f" OR {_is_blank(column)}"
         changes.append(f"{column} = if({due}, {_constant(target, physical, value)}, {column})")
     for shard, table in product(server.shards, tables.family(layout)):
         update = f"ALTER TABLE {shard.table(table)} UPDATE {', '.join(changes)} WHERE NOT _deleted"
         parts.mutate(shard, table, update)
     restart_copy(server, layout.table)
     empty_settled(server, layout)
+
+
+def _is_blank(column: str) -> str:
+    """Returns a condition: it is NULL, or empty if it is an array."""
+    return f"ifNull({column} = defaultValueOfArgumentType({column}), isNull({column}))"
 
 
 def _constant(target: Target, physical: str, value: pa.Array) -> str:

@@ -16,6 +16,7 @@ from pipeline.clickhouse.upkeep import keep_up
 from pipeline.common.side_by_side import side_by_side
 from pipeline.common.wording import counted
 from pipeline.errors import Unavailable
+from pipeline.rows.layout import Layout
 from pipeline.source.fingerprint import Fingerprint, read_fingerprints
 from pipeline.tools import redesign
 from pipeline.tools.rebuild.direct import rebuild_from_postgres
@@ -57,10 +58,7 @@ class Repairer:
                 return self._take_null_rows(name, history)
             if action == "design":
                 return done
-            # A backfill that gave up may have left its default in rows that have NULL in Postgres.
-            is_blank = only_new and not (live and live.defaults)
-            is_blank = is_blank and not column_ages.may_reuse_a_name(self.edited.survey, name, filled)
-            if backfilled or (is_blank and self._are_null(name, filled)):
+            if backfilled or (only_new and live and self._are_null(live, filled)):
                 self._confirm(name)
                 return "added its new columns"
             if history or (action == "compare" and not self._is_unfilled(name)):
@@ -106,8 +104,8 @@ class Repairer:
         return done
 
     def _backfill(self, name: str, columns: list[str]) -> bool:
-        server, progress = self.connections.server, partial(self.progress, name)
-        return defaults.backfill(server, self.postgres, self.edited.survey, name, columns, progress)
+        seen, progress = self.edited.survey, partial(self.progress, name)
+        return defaults.backfill(self.connections, self.postgres, seen, name, columns, progress)
 
     def _take_null_rows(self, name: str, history: bool) -> str:
         """Postgres has the rows of those dead letters whose events Kafka lacks."""
@@ -156,8 +154,16 @@ class Repairer:
         self.edited.tables[name].inherited.clear()  # the plan has judged them
         drift.confirm(self.connections.server, self.edited, name)
 
-    def _are_null(self, name: str, columns: list[str]) -> bool:
-        """The stored table has the columns by now, so a worker stores every later value, or halts."""
+    def _are_null(self, live: Layout, columns: list[str]) -> bool:
+        """On both sides. The stored table has the columns by now, so a worker stores every later value, or halts."""
+        name, seen = live.table, self.edited.survey
+        # A backfill that gave up may have left its default, also for changes that are yet to be stored.
+        if (
+            live.defaults
+            or column_ages.may_reuse_a_name(seen, name, columns)
+            or defaults.has_values(self.connections.server, live, seen.config.tables[name], columns)
+        ):
+            return False
         tests = (sql.SQL("{} IS NOT NULL").format(sql.Identifier(column)) for column in columns)
         return not self._has_row(name, sql.SQL(" OR ").join(tests))
 

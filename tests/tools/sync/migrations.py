@@ -120,6 +120,11 @@ MIGRATIONS = {
         "compare",
         {},
     ),
+    "longer_key": Migration(
+        "ALTER TABLE $t ALTER code TYPE varchar(20)",
+        "",
+        table="CREATE TABLE $t (code varchar(10) PRIMARY KEY)",
+    ),
     "reindexed": Migration("REINDEX TABLE CONCURRENTLY $t", ""),
     "keyless": Migration(
         "ALTER TABLE $t REPLICA IDENTITY FULL, DROP CONSTRAINT $t_pkey", "it has no key any more", "load"
