@@ -30,7 +30,7 @@ def key_changes(
 def _changes(config: Config, partition: Partition, lsns: range) -> Generator[Changes, None, None]:
     """Yields those that were committed among these lsns, as far as the slot still has them, and maybe a few later."""
     with closing(SlotReader(config)) as reader:
-        reader.connect("unread")
+        reader.connect("peek")
         reader.start({partition: max(lsns.start, reader.position)})
         while reader.position < lsns.stop:
             yield from (each for run in reader.read(1) for each in run.messages)
